@@ -1,0 +1,47 @@
+"""Rows innermost: the same computation in a memory layout that suits narrow, batched layers.
+
+With activations stored as (chains, features, rows), the first layer of all chains is one matrix
+product, and biases, sums over rows and softmax run along long contiguous vectors.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.ndim != 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return torch.nn.functional.linear(input, weight, bias)
+    product = weight @ input.T
+    return (product if bias is None else product + bias[:, None]).T
+
+
+class TransposedLinear(TorchFunctionMode):
+    """Linear layers return the transpose of a contiguous (features, rows) tensor."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (_linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
+
+
+class StridedSoftmax(TorchDispatchMode):
+    """``log_softmax`` keeps the layout of its input, where torch would make it contiguous."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        count = {aten._log_softmax.default: 1, aten._log_softmax_backward_data.default: 2}.get(func)
+        if count is None or args[0].ndim < 2 or args[count - 1].stride(-2) != 1:
+            return func(*args, **(kwargs or {}))
+        last = args[0].ndim - 1
+        dim = args[count] % (last + 1)
+        dim = {last: last - 1, last - 1: last}.get(dim, dim)
+        return func(*(t.mT.contiguous() for t in args[:count]), dim, *args[count + 1 :]).mT

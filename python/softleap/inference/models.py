@@ -1,0 +1,161 @@
+"""Private copies of the user's model, and what can be learned by running one."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+Inputs = tuple[Tensor, ...]
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A copy in evaluation mode, with half precision widened to float32."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    # Pruning and the older weight_norm keep computed tensors, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    private = copy.deepcopy(model, computed).eval()
+    if any(p.dtype in (torch.float16, torch.bfloat16) for p in private.parameters()):
+        private.float()
+    return private
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers by name, a tied one under its first name."""
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def assign(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    live = tensors_of(model)
+    with torch.no_grad():
+        for name, value in values.items():
+            live[name].copy_(value)
+
+
+@contextmanager
+def restoring(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Let the body overwrite the tensors; it gets their saved values."""
+    with torch.no_grad():
+        saved = [tensor.clone() for tensor in tensors]
+        try:
+            yield saved
+        finally:
+            for tensor, value in zip(tensors, saved, strict=True):
+                tensor.copy_(value)
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """The conversion that makes given inputs acceptable to a model."""
+
+    device: torch.device
+    dtypes: tuple[torch.dtype, ...]
+    as_column: bool = False
+    overwritten: bool = False  # the model works in place on its inputs
+
+    def __call__(self, inputs: Inputs) -> Inputs:
+        moved = (
+            x.to(self.device, dtype, copy=self.overwritten)
+            for x, dtype in zip(inputs, self.dtypes, strict=True)
+        )
+        return tuple(x[:, None] if self.as_column and x.ndim == 1 else x for x in moved)
+
+
+def find_input_form(
+    model: nn.Module, inputs: Inputs, dtype: torch.dtype, device: torch.device
+) -> tuple[InputForm, Any]:
+    """The first form that the model takes, and its output.
+
+    Only the model can say whether integers are token ids or measurements.
+    """
+    choices = [[dtype] if x.is_floating_point() else [x.dtype, dtype, torch.int64] for x in inputs]
+    columns = [False, True] if any(x.ndim == 1 for x in inputs) else [False]
+    rows = len(inputs[0])
+    errors: list[Exception] = []
+    for as_column, dtypes in itertools.product(columns, itertools.product(*choices)):
+        given = InputForm(device, dtypes, as_column, overwritten=True)(inputs)
+        try:
+            with torch.no_grad():
+                output = model(*given)
+            if isinstance(output, Tensor) and rows > 1 and output.shape[:1] != (rows,):
+                raise ValueError(f"{rows} examples gave an output of shape {tuple(output.shape)}")
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            errors.append(error)
+        else:
+            return InputForm(device, dtypes, as_column, any(x._version for x in given)), output
+    shapes = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in inputs)
+    causes = "; ".join(dict.fromkeys(map(str, errors)))
+    raise ValueError(f"the model cannot take a batch of inputs {shapes}: {causes}") from errors[0]
+
+
+@dataclass
+class Footprint(TorchFunctionMode):
+    """Watches a forward pass: the bytes it makes, and the order in which it reads tensors."""
+
+    made_bytes: int = 0
+    last_use: dict[int, int] = field(default_factory=dict)
+    calls: int = 0
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
+        self.made_bytes += sum(t.numel() * t.element_size() for t in made if t._base is None)
+        if made:
+            self.calls += 1
+            self.last_use.update({id(given): self.calls for given in tree_leaves((args, kwargs))})
+        return result
+
+
+def watch(model: nn.Module, inputs: Inputs) -> Footprint:
+    given = tuple(x.clone() for x in inputs)
+    footprint = Footprint(made_bytes=sum(x.nbytes for x in inputs))
+    with torch.no_grad(), footprint:
+        model(*given)
+    return footprint
+
+
+def row_cost(model: nn.Module, inputs: Inputs) -> float:
+    """Rough multiply-adds of one row's forward pass."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(*(x.clone() for x in inputs))
+    # The counter misses fused recurrent layers, which use each weight once per time step.
+    steps = max(x.shape[1] if x.ndim > 1 else 1 for x in inputs)
+    recurrent = sum(
+        p.numel() for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()
+    )
+    counted: float = counter.get_total_flops() / 2 / len(inputs[0])
+    return max(counted, recurrent * steps, sum(x[0].numel() for x in inputs))
+
+
+def outputs_at_random_weights(model: nn.Module, inputs: Inputs) -> Iterator[Tensor]:
+    """Outputs under ever larger changes of the weights: what holds for all is built in."""
+    parameters = [p for p in model.parameters() if p.is_floating_point() and p.numel()]
+    for spread in (1.0, 1.0, 3.0, 3.0, 10.0, 10.0, 30.0, 30.0):
+        with restoring(parameters):
+            for p in parameters:
+                p.add_(torch.randn_like(p), alpha=spread * (p[0].numel() if p.ndim else 1) ** -0.5)
+            output = model(*(x.clone() for x in inputs))
+            output = output.clone()
+        yield output

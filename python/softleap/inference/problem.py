@@ -1,0 +1,247 @@
+"""A model, its priors and its data, checked and in the form that both sampling loops take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from softleap.inference import batchnorm, memory, models, sources
+from softleap.inference.data import Batch, Data, Intake, digest, require_finite, scan
+from softleap.inference.likelihoods import Gaussian, Loss, choose_likelihood
+from softleap.inference.models import Inputs
+from softleap.inference.sampled import PriorChoice, Sampled, choose_priors
+from softleap.inference.store import NOISE, DrawStore, Slot, draw_bytes
+from softleap.inference.units import Units, find_units, set_start
+from softleap.priors import SpikeSlab
+
+__all__ = ["Problem", "Sampled"]
+
+Noise = float | Sequence[float] | Tensor | NDArray[Any]
+
+_PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
+_SUBSET_ROWS = 2048
+_MIN_CHUNK_ROWS = 8
+# InvGamma(1, this * variance of the targets): weak enough for noise of 0.1% of their spread.
+_NOISE_PRIOR_SHARE = 1e-6
+
+
+class Problem:
+    """The model is a private copy. Weights, priors, targets and noise are in internal units."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        likelihood: str | Loss,
+        *,
+        noise: Noise | None = None,
+        prior: PriorChoice = "auto",
+        sparsity: float | None = None,
+    ) -> None:
+        self.model = models.private_copy(model)
+        first = next((p for p in self.model.parameters() if p.requires_grad), torch.empty(0))
+        self.dtype, self.device = first.dtype, first.device
+        if not any(map(nn.parameter.is_lazy, self.model.parameters())):
+            choose_priors(self.model, prior, sparsity)  # refuse these before reading any data
+        self._source = sources.open_source(data, keep=True)
+        self.size = len(self._source)
+
+        order = torch.randperm(self.size, generator=torch.Generator().manual_seed(0))
+        probe = sources.read_once(self._source, order[:_PROBE_ROWS])
+        if len(probe) < 2:
+            raise ValueError("the data has no targets: give (X, y), or a Dataset of such pairs")
+        form, output = models.find_input_form(self.model, probe[:-1], self.dtype, self.device)
+        inputs = form(probe[:-1])
+        self.sampled = choose_priors(self.model, prior, sparsity)
+        self.automatic_prior = isinstance(prior, str)
+        self.batch_norms = batchnorm.live_layers(self.model)
+        self.batch_statistics = any(
+            layer in self.batch_norms.values() or layer.running_mean is None
+            for layer in self.model.modules()
+            if isinstance(layer, _BatchNorm)
+        )
+
+        footprint = models.watch(self.model, inputs)
+        self.row_bytes = footprint.made_bytes / len(inputs[0])
+        self.row_cost = models.row_cost(self.model, inputs)
+        self.chunk_rows = chunk_rows(self.row_bytes, self.device, self.batch_statistics)
+        self._refuse_non_finite(probe)
+
+        self.likelihood = choose_likelihood(
+            likelihood,
+            output,
+            probe[-1],
+            lambda: models.outputs_at_random_weights(self.model, inputs),
+        )
+        self.user_intake = self._intake = Intake(form, self.likelihood, self.dtype)
+        mean, variance = scan(self._source, self._intake, self.chunk_rows)
+        input_bytes = sum(x[0].nbytes for x in inputs)
+        subset_rows = max(min(_SUBSET_ROWS, 4 * memory.CHUNK_BYTES // max(input_bytes, 1)), 64)
+        self.subset_fields = sources.read_once(self._source, order[:subset_rows])
+
+        self.units: Units | None = None
+        self.noise: Tensor | None = None
+        self.infers_noise = False
+        if isinstance(self.likelihood, Gaussian):
+            last_first = sorted(self.sampled, key=lambda s: footprint.last_use.get(id(s.value), 0))
+            self._standardise(self.likelihood, inputs, last_first[::-1], mean, variance)
+            self._set_noise(noise, variance)
+        self.subset = self._intake(self.subset_fields)
+        self.set_mode(dropout=False)
+        self._data = Data(self._source, self._intake, self.chunk_rows, self.batch_statistics)
+        self._starting_digest = digest(models.tensors_of(self.model).values())
+
+    @classmethod
+    def build(cls, model: nn.Module, data: Any, likelihood: str | Loss, **choices: Any) -> Problem:
+        return cls(model, data, likelihood, **choices)
+
+    def _refuse_non_finite(self, probe: sources.Fields) -> None:
+        """Bad values among the probe rows would otherwise be blamed on the likelihood."""
+        if not all(field.isfinite().all() for field in probe):
+            parts = sources.slices(self.size, self.chunk_rows)
+            for part, fields in zip(parts, self._source.read(parts), strict=True):
+                for field in fields:
+                    require_finite(
+                        field, "targets" if field is fields[-1] else "inputs", part.start
+                    )
+
+    def _standardise(
+        self,
+        likelihood: Gaussian,
+        inputs: Inputs,
+        last_first: list[Sampled],
+        mean: Tensor,
+        variance: Tensor,
+    ) -> None:
+        def table(given: Inputs) -> Tensor:
+            output: Tensor = self.model(*(x.clone() for x in given))
+            return output.reshape(-1, likelihood.columns)
+
+        batchnorm.use_batch_statistics(self.batch_norms.values(), on=True)
+        self.units = find_units(lambda: table(inputs), last_first, mean, variance)
+        self._intake = replace(self._intake, units=self.units)
+        x, y = self._intake(tuple(field[: self.chunk_rows] for field in self.subset_fields))
+        set_start(lambda: table(x), y.reshape(-1, likelihood.columns), self.sampled, self.units)
+        self.sampled = [self.units.convert_prior(s) for s in self.sampled]
+        self.noise_count = self.size * y[0].numel() // likelihood.columns
+
+    def _set_noise(self, given: Noise | None, variance: Tensor) -> None:
+        assert self.units is not None
+        self.infers_noise = given is None
+        if given is None and not variance.all():
+            raise ValueError(
+                "the targets are constant, so their noise cannot be inferred: give noise="
+            )
+        sigma = variance.sqrt() if given is None else torch.as_tensor(given, dtype=torch.float64)
+        if sigma.numel() not in (1, len(variance)) or not (sigma.isfinite() & (sigma > 0)).all():
+            raise ValueError(
+                f"noise must be a positive number, or one for each of the {len(variance)} target "
+                f"columns, not {given!r}"
+            )
+        self.noise = (sigma.detach().cpu().flatten() / self.units.scale).to(self.device, self.dtype)
+        self.noise_prior = 1.0, (_NOISE_PRIOR_SHARE * variance / self.units.scale**2).numpy()
+
+    def set_mode(self, *, dropout: bool) -> None:
+        self.model.train(dropout)
+        for layer in self.model.modules():
+            if getattr(layer, "running_mean", None) is not None:
+                layer.training = False
+            elif isinstance(layer, nn.RNNBase) and not layer.dropout:
+                layer.training = True  # cuDNN has no backward pass in evaluation mode
+        batchnorm.use_batch_statistics(self.batch_norms.values(), on=True)
+
+    def release_model(self) -> nn.Module:
+        """End the sampling: the model, in plain evaluation mode."""
+        batchnorm.use_batch_statistics(self.batch_norms.values(), on=False)
+        self.model.zero_grad()
+        return self.model.eval()
+
+    @property
+    def random_data(self) -> bool:
+        """Whether an example changes from one reading to the next, as under augmentation."""
+        return self._source.random
+
+    def freeze_data(self) -> None:
+        """Hold one reading of random data, since an exact energy must be deterministic."""
+        why = 'the data set is random and method="exact" needs it fixed'
+        self._source = sources.hold(sources.read_all(self._source), why)
+        self._data = Data(self._source, self._intake, self.chunk_rows, self.batch_statistics)
+
+    @property
+    def resident(self) -> list[Batch] | None:
+        return self._data.resident
+
+    def chunks(self) -> Iterator[Batch]:
+        return self._data.chunks()
+
+    def batches(self, batch_size: int, seed: int) -> Iterator[Batch]:
+        return self._data.batches(batch_size, seed)
+
+    def batch_count(self, batch_size: int) -> int:
+        return self._data.batch_count(batch_size)
+
+    def forward(self, weights: Sequence[Tensor], inputs: Inputs) -> Any:
+        named = {s.name: weight for s, weight in zip(self.sampled, weights, strict=True)}
+        return torch.func.functional_call(self.model, named, inputs)
+
+    def squared_errors(self, output: Tensor, targets: Tensor) -> Tensor:
+        assert isinstance(self.likelihood, Gaussian)
+        return self.likelihood.squared_errors(output, targets)
+
+    def nll(self, output: Any, targets: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Summed over the rows. The Gaussian one leaves out the terms without the output."""
+        if not isinstance(self.likelihood, Gaussian):
+            return self.likelihood.nll(output, targets)
+        sigma = self.noise if noise is None else noise
+        assert sigma is not None
+        residuals: Tensor = (output - targets) / sigma
+        return residuals.square().sum() / 2
+
+    def draw_noise(
+        self, rss: NDArray[np.float64], rng: np.random.Generator, temperature: float = 1.0
+    ) -> NDArray[np.float64]:
+        """The Gibbs step for sigma, given each column's residual sum of squares on all the data."""
+        shape, rate = self.noise_prior
+        if temperature == 0:
+            return np.sqrt((2 * rate + rss) / self.noise_count)
+        gamma = rng.gamma(shape + self.noise_count / 2 / temperature, size=np.shape(rss))
+        return np.sqrt((rate + rss / 2 / temperature) / gamma)
+
+    def fingerprint(self) -> str:
+        """Equal for two problems only if a checkpoint of one may continue the other."""
+        description = [self.size, self.likelihood.name, self.infers_noise, self._starting_digest]
+        description += [(s.name, s.prior) for s in self.sampled]
+        tensors = [torch.tensor(list(repr(description).encode()))]
+        tensors += [] if self.noise is None else [self.noise]
+        # Random inputs never repeat, so only their targets can be compared.
+        parts = (digest([y] if self.random_data else [*x, y]) for x, y in self.chunks())
+        return digest([*tensors, torch.tensor(list("".join(parts).encode()))])
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        slots = {
+            s.name: Slot(tuple(s.value.shape), isinstance(s.prior, SpikeSlab)) for s in self.sampled
+        }
+        return slots if self.noise is None else {**slots, NOISE: Slot(tuple(self.noise.shape))}
+
+    def new_store(self, chains: int, draws: int, zeros: float = 0.0) -> DrawStore:
+        """Room for the draws, or a MemoryError. ``zeros`` is their expected share."""
+        return DrawStore(
+            self.slots, chains, draws, self.dtype, zeros=zeros, units=self.units, noise=self.noise
+        )
+
+    def affordable_draws(self, chains: int, wanted: int, zeros: float = 0.0) -> int:
+        each = chains * draw_bytes(self.slots, self.dtype, zeros)
+        return max(1, min(wanted, int(memory.DEFAULT_DRAWS_BYTES / each)))
+
+
+def chunk_rows(row_bytes: float, device: torch.device, batch_statistics: bool = False) -> int:
+    budget = memory.CHUNK_BYTES * (1 if device.type == "cpu" else 16)
+    return max(int(budget / max(row_bytes, 1)), 32 if batch_statistics else _MIN_CHUNK_ROWS)
