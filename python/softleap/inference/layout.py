@@ -6,10 +6,12 @@ product, and biases, sums over rows and softmax run along long contiguous vector
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,18 +20,33 @@ aten = torch.ops.aten
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.ndim != 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
-        return torch.nn.functional.linear(input, weight, bias)
+        return functional.linear(input, weight, bias)
     product = weight @ input.T
     return (product if bias is None else product + bias[:, None]).T
 
 
-class TransposedLinear(TorchFunctionMode):
-    """Linear layers return the transpose of a contiguous (features, rows) tensor."""
+def _logistic_loss(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    given = {name: value for name, value in options.items() if value is not None}
+    if list(given) != ["reduction"] or given["reduction"] != "sum":
+        return functional.binary_cross_entropy_with_logits(input, target, **options)
+    return (functional.softplus(input, threshold=40) - input * target).sum()
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.binary_cross_entropy_with_logits: _logistic_loss,
+}
+
+
+class FastLayers(TorchFunctionMode):
+    """Linear layers return the transpose of a contiguous (features, rows) tensor, and the logistic
+    loss takes a form whose gradient is two operations under ``vmap``, not twenty.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (_linear if func is torch.nn.functional.linear else func)(*args, **(kwargs or {}))
+        return _REWRITES.get(func, func)(*args, **(kwargs or {}))
 
 
 class StridedSoftmax(TorchDispatchMode):

@@ -24,6 +24,17 @@ _READ_SHAPE_ONLY = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
 }
+# torch's Python functions take a microsecond less per call than the operators behind them.
+_BINDINGS: dict[Any, Callable[..., Tensor]] = {
+    aten.add.Tensor: torch.add,
+    aten.sub.Tensor: torch.sub,
+    aten.mul.Tensor: torch.mul,
+    aten.mul.Scalar: torch.mul,
+    aten.neg.default: torch.neg,
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.sum.dim_IntList: torch.sum,
+}
 
 
 class NotReplayableError(RuntimeError):
@@ -114,6 +125,11 @@ def _in_place(call: _Call) -> Callable[[], object]:
     schema = call.operator._schema
     if schema.is_mutable:
         return partial(call.operator._op, *call.args, **call.kwargs)
+    if binding := _BINDINGS.get(call.operator):
+        (result,), args = call.results, call.args
+        if binding is torch.mul and result is not None and result.is_floating_point():
+            args = tuple(a if isinstance(a, Tensor) else result.new_tensor(a) for a in args)
+        return partial(binding, *args, **call.kwargs, out=result)
     signature = [(a.name, a.type) for a in schema.arguments]
     for name in call.operator.overloadpacket.overloads():
         overload = getattr(call.operator.overloadpacket, name)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from softleap.kernels import rules
 from softleap.priors import DoublePareto, Flat, Normal, Prior, SpikeSlab
 
 Array = NDArray[np.float64]
@@ -73,12 +74,20 @@ class Hyperparameters:
             column([isinstance(prior, kind) for prior in priors]) > 0
             for kind in (Flat, Normal, SpikeSlab, DoublePareto)
         )
+        self._force = column([rules.force_of(prior) for prior in priors])
         self._sizes = column(sizes)
         # Laplace and Normal share one form: energy = statistic / scale**power.
         self._power = 1.0 + self._normal
         self._hyper_rate = column(hyper_scales) ** self._power
         self._any_scale = bool(self.infers_scale.any())
         self._any_inclusion = bool(self.infers_inclusion.any())
+
+    @property
+    def kernel_settings(self) -> Array:
+        """The settings of the ``ENERGY`` kernel."""
+        settings = np.empty((*self.scale.shape, 3))
+        settings[..., 0], settings[..., 1], settings[..., 2] = self._force, self.scale, self.shape
+        return settings
 
     @property
     def threshold(self) -> Array:
@@ -90,10 +99,9 @@ class Hyperparameters:
         """The prior's energy per unit of its statistic."""
         return np.where(self._pareto, self.shape + 1.0, self.scale**-self._power)
 
-    @property
-    def information(self) -> Array:
+    def information(self, temperature: float = 1.0) -> Array:
         """About the mean squared slope of each prior: the curvature it lends to the posterior."""
-        return np.where(self._flat, 0.0, self.scale**-2.0)
+        return np.where(self._flat, 0.0, self.scale**-2.0 * temperature ** (-2.0 / self._power))
 
     def draw(
         self, rng: np.random.Generator, statistic: Array, nonzero: Array, temperature: float = 1.0

@@ -1,0 +1,25 @@
+"""IHL-Adam and sparse Bayesian networks by ns-HMC, on fused C++ kernels for PyTorch."""
+
+# First, so that the extension binds to torch's OpenMP runtime and loads no second one.
+import torch  # noqa: F401
+
+from softleap import kernels
+from softleap.optim.ihl_adam import IHLAdam
+from softleap.optim.nshmc import NSHMC
+from softleap.optim.order import CostOrder, StagedOrder
+from softleap.priors import DoublePareto, Flat, Laplace, Normal, SpikeSlab
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NSHMC",
+    "CostOrder",
+    "DoublePareto",
+    "Flat",
+    "IHLAdam",
+    "Laplace",
+    "Normal",
+    "SpikeSlab",
+    "StagedOrder",
+    "kernels",
+]
