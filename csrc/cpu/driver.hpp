@@ -1,0 +1,16 @@
+// One parallel region over a table of segments, cut by element count.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel.hpp"
+
+namespace softleap {
+
+// `sums` receives kernel.sums values per segment. Results are the same bits at any thread count.
+void run_table(const Kernel& kernel, const std::vector<Segment>& table, int threads, double* sums);
+
+// The OpenMP version this was built with, as yyyymm, or 0 in a serial build.
+int openmp_version();
+
+}  // namespace softleap

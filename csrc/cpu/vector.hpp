@@ -1,0 +1,115 @@
+// The SIMD types of the instruction set this file is compiled for, and what rules ask of them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <xsimd/xsimd.hpp>
+
+#include "rules/segment.hpp"
+
+#if defined(_MSC_VER)
+#define SOFTLEAP_INLINE __forceinline
+#else
+#define SOFTLEAP_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace softleap {
+namespace {
+
+template <class T>
+using Batch = xsimd::batch<T, SOFTLEAP_ARCH>;
+using Floats = Batch<float>;
+using Doubles = Batch<double>;
+using Words = Batch<std::int32_t>;
+using WideWords = Batch<std::uint64_t>;
+
+using xsimd::abs;
+using xsimd::copysign;
+using xsimd::fma;
+using xsimd::log1p;
+using xsimd::max;
+using xsimd::min;
+using xsimd::select;
+
+template <class V>
+SOFTLEAP_INLINE V splat(double value) {
+  return V(static_cast<typename V::value_type>(value));
+}
+
+SOFTLEAP_INLINE double sqrt(double value) { return ::sqrt(value); }
+SOFTLEAP_INLINE Floats sqrt(Floats value) { return xsimd::sqrt(value); }
+SOFTLEAP_INLINE Doubles sqrt(Doubles value) { return xsimd::sqrt(value); }
+
+SOFTLEAP_INLINE Floats to_float(Words words) { return xsimd::batch_cast<float>(words); }
+SOFTLEAP_INLINE Words to_bits(Floats value) { return xsimd::bitwise_cast<std::int32_t>(value); }
+SOFTLEAP_INLINE Floats from_bits(Words bits) { return xsimd::bitwise_cast<float>(bits); }
+
+SOFTLEAP_INLINE int to_bits(float value) {
+  int bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+SOFTLEAP_INLINE float from_bits(int bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// The full product of each lane's low 32 bits: one instruction everywhere, but not in xsimd.
+SOFTLEAP_INLINE WideWords multiply_low_words(WideWords a, WideWords b) {
+#if XSIMD_WITH_NEON64
+  return vmull_u32(vmovn_u64(a), vmovn_u64(b));
+#elif SOFTLEAP_VECTOR_BITS == 512
+  return _mm512_mul_epu32(a, b);
+#elif SOFTLEAP_VECTOR_BITS == 256
+  return _mm256_mul_epu32(a, b);
+#else
+  return _mm_mul_epu32(a, b);
+#endif
+}
+
+// Highest power first.
+template <class... Rest>
+SOFTLEAP_INLINE Floats polynomial(Floats x, float leading, Rest... rest) {
+  Floats sum(leading);
+  ((sum = fma(sum, x, Floats(rest))), ...);
+  return sum;
+}
+
+// The float32 functions are minimax fits with no special cases, which makes them several times
+// faster than xsimd's.
+
+// For positive normal numbers. Absolute error 3e-7, before the result's own rounding.
+SOFTLEAP_INLINE Floats log2(Floats x) {
+  const Words bits = to_bits(x);
+  const Words exponent = (bits - Words(0x3F3504F3)) >> 23;  // leaves [sqrt(1/2), sqrt(2))
+  const Floats f = from_bits(bits - (exponent << 23)) - Floats(1);
+  const Floats ratio = polynomial(f, 0.170634276f, -0.272697758f, 0.29726259f, -0.358961869f,
+                                  0.480465035f, -0.721375871f, 1.44269973f);
+  return fma(f, ratio, to_float(exponent));
+}
+
+// For x in (-126, 128). Relative error 2e-7.
+SOFTLEAP_INLINE Floats exp2(Floats x) {
+  const Floats rounder(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = x + rounder;
+  const Floats power = polynomial(x - (shifted - rounder), 0.00132764711f, 0.00967554111f,
+                                  0.0555071327f, 0.240221197f, 0.693146967f, 1.00000007f);
+  return from_bits(to_bits(power) + (to_bits(shifted) << 23));
+}
+
+SOFTLEAP_INLINE Doubles log2(Doubles x) { return xsimd::log2(x); }
+SOFTLEAP_INLINE Doubles exp2(Doubles x) { return xsimd::exp2(x); }
+
+// Of the angle t * pi / 2, for t in [-1, 1]. Absolute error 2e-7.
+SOFTLEAP_INLINE void quarter_turns(Floats t, Floats& cosine, Floats& sine) {
+  const Floats z = t * t;
+  cosine = polynomial(z, 0.000858190621f, -0.0208106275f, 0.253650745f, -1.23369821f, 0.999999953f);
+  sine =
+      t * polynomial(z, 0.000150820574f, -0.00467222794f, 0.0796884806f, -0.64596336f, 1.57079629f);
+}
+
+}  // namespace
+}  // namespace softleap

@@ -1,0 +1,91 @@
+// IHL-Adam: Adam on the gradient times (|param| + delta)^(1 - order) / order.
+#pragma once
+
+#include "rules/rule.hpp"
+
+namespace softleap {
+namespace {
+
+template <class V>
+struct IhlAdam : Rule {
+  static constexpr const char* kName = "ihl_adam";
+  enum { kParam, kGrad, kExpAvg, kExpAvgSq, kMaxExpAvgSq, kOperands };
+  static constexpr unsigned kWritten = mask_of(kParam, kExpAvg, kExpAvgSq, kMaxExpAvgSq);
+  static constexpr unsigned kOptional = mask_of(kMaxExpAvgSq);
+  static constexpr int kStages = 3;  // logarithm, exponential, update
+
+  struct Settings {
+    double lr, beta1, beta2, eps, weight_decay, decoupled, maximize, order, delta, adam_moments;
+  };
+
+  V exponent, delta, inv_order, grad_gain, decay_gain, shrink;
+  V gain1, beta2, gain2, eps, step_size;
+  bool fractional, decays, adam_moments;
+
+  SOFTLEAP_INLINE IhlAdam(const Settings& s, double step) {
+    // The second bias correction moves from the denominator into eps and the step size.
+    const double correction2 = sqrt(1 - ::pow(s.beta2, step));
+    exponent = splat<V>(1 - s.order);
+    delta = splat<V>(s.delta);
+    inv_order = splat<V>(1 / s.order);
+    grad_gain = splat<V>((s.maximize != 0 ? -1 : 1) / s.order);
+    decay_gain = splat<V>(s.decoupled != 0 ? 0 : s.weight_decay / s.order);
+    shrink = splat<V>(s.decoupled != 0 ? 1 - s.lr * s.weight_decay : 1);
+    gain1 = splat<V>(1 - s.beta1);
+    beta2 = splat<V>(s.beta2);
+    gain2 = splat<V>(1 - s.beta2);
+    eps = splat<V>(s.eps * correction2);
+    step_size = splat<V>(-s.lr * correction2 / (1 - ::pow(s.beta1, step)));
+    fractional = s.order != 1;
+    decays = s.weight_decay != 0;
+    adam_moments = s.adam_moments != 0;
+  }
+
+  SOFTLEAP_INLINE bool needs_early_stages() const { return fractional; }
+
+  template <int Stage, class Element>
+  SOFTLEAP_INLINE void apply(Element& e) const {
+    if constexpr (Stage == 0) {
+      e.carry = log2(abs(e.get(kParam)) + delta);
+    } else if constexpr (Stage == 1) {
+      e.carry = exp2(exponent * e.carry);
+    } else {
+      update(e);
+    }
+  }
+
+  template <class Element>
+  SOFTLEAP_INLINE void update(Element& e) const {
+    V param = e.get(kParam);
+    V grad = grad_gain * e.get(kGrad);
+    if (decays) {
+      grad = fma(decay_gain, param, grad);
+      param = param * shrink;
+    }
+    if (fractional) grad = grad * e.carry;
+    if (adam_moments && fractional) convert_moments(e, e.carry * inv_order);
+
+    V exp_avg = e.get(kExpAvg);
+    exp_avg = fma(gain1, grad - exp_avg, exp_avg);
+    V exp_avg_sq = fma(gain2 * grad, grad, beta2 * e.get(kExpAvgSq));
+    e.set(kExpAvg, exp_avg);
+    e.set(kExpAvgSq, exp_avg_sq);
+    if (e.has(kMaxExpAvgSq)) {
+      const V peak = e.get(kMaxExpAvgSq);
+      exp_avg_sq = select(peak > exp_avg_sq, peak, exp_avg_sq);
+      e.set(kMaxExpAvgSq, exp_avg_sq);
+    }
+    e.set(kParam, fma(step_size, exp_avg / (sqrt(exp_avg_sq) + eps), param));
+  }
+
+  // Moments that Adam gathered are in the plain gradient's units.
+  template <class Element>
+  SOFTLEAP_INLINE static void convert_moments(Element& e, V factor) {
+    e.set(kExpAvg, e.get(kExpAvg) * factor);
+    e.set(kExpAvgSq, e.get(kExpAvgSq) * factor * factor);
+    if (e.has(kMaxExpAvgSq)) e.set(kMaxExpAvgSq, e.get(kMaxExpAvgSq) * factor * factor);
+  }
+};
+
+}  // namespace
+}  // namespace softleap

@@ -1,0 +1,40 @@
+// What every rule shares. A rule is the mathematics of one element, templated on a value type V
+// (a SIMD batch or a GPU scalar). A driver defines these before it includes the rules:
+//
+//   SOFTLEAP_INLINE, abs, sqrt, min, max, select, fma, copysign, log2, exp2, log1p,
+//   splat<V>(double), to_float, to_bits, from_bits, multiply_low_words and quarter_turns.
+//
+// `min` and `max` may drop a NaN; rules keep NaNs alive by other means.
+//
+// A rule sees its element through get, set, has, noise, put_term and carry.
+// Everything here has internal linkage, so code built for one instruction set cannot be
+// linked in place of another's.
+#pragma once
+
+#include "rules/segment.hpp"
+
+namespace softleap {
+namespace {
+
+enum class Noise { kNone, kNormal, kUniform };
+
+// Defaults that a rule overrides.
+struct Rule {
+  static constexpr int kSums = 0;
+  static constexpr unsigned kOptional = 0;
+  static constexpr Noise kNoise = Noise::kNone;
+  // A long dependency chain can be cut into stages, which the CPU runs one at a time over a
+  // block. Stages pass on a value in `carry`, and only the last may set an operand.
+  static constexpr int kStages = 1;
+
+  SOFTLEAP_INLINE bool needs_early_stages() const { return true; }
+  SOFTLEAP_INLINE bool needs_noise() const { return true; }
+};
+
+template <class... Operand>
+SOFTLEAP_INLINE constexpr unsigned mask_of(Operand... operands) {
+  return ((1u << operands) | ...);
+}
+
+}  // namespace
+}  // namespace softleap

@@ -1,0 +1,182 @@
+#include "table/table.hpp"
+
+#include <algorithm>
+
+#include "cpu/dispatch.hpp"
+
+namespace py = pybind11;
+
+namespace softleap {
+namespace {
+
+// SplitMix64's output function, chained: mix(mix(a, b), c) is a key for (a, b, c).
+u64 mix(u64 key, u64 value) {
+  u64 z = key + (value + 1) * 0x9E3779B97F4A7C15ull;
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+  return z ^ z >> 31;
+}
+
+// From the name, so that adding a rule changes no other rule's noise.
+u64 stream_of(u64 seed, const char* rule) {
+  u64 key = mix(0, seed);
+  for (; *rule != '\0'; ++rule) key = mix(key, static_cast<u64>(*rule));
+  return key;
+}
+
+// The number of elements from dimension `from` on, or -1 if they have gaps or repeats.
+i64 dense_size(const TensorView& view, int from) {
+  i64 size = 1;
+  int unplaced = 0;
+  for (int d = from; d < view.ndim; ++d) {
+    if (view.shape[d] == 0) return 0;
+    unplaced += view.shape[d] > 1;
+  }
+  for (; unplaced > 0; --unplaced) {
+    int d = view.ndim - 1;
+    while (d >= from && (view.shape[d] == 1 || view.strides[d] != size)) --d;
+    if (d < from) return -1;
+    size *= view.shape[d];
+  }
+  return size;
+}
+
+bool laid_out_alike(const TensorView& a, const TensorView& b, int from, bool empty) {
+  if (a.ndim != b.ndim) return false;
+  for (int d = 0; d < a.ndim; ++d) {
+    if (a.shape[d] != b.shape[d]) return false;
+    if (d >= from && !empty && a.shape[d] > 1 && a.strides[d] != b.strides[d]) return false;
+  }
+  return true;
+}
+
+PyObject* const* items_of(py::handle list, i64 rows) {
+  if (!PyList_Check(list.ptr()) || PyList_GET_SIZE(list.ptr()) != rows) {
+    throw py::value_error("every column must be a list with one entry per row");
+  }
+  return PySequence_Fast_ITEMS(list.ptr());
+}
+
+const Kernel& kernel_at(int rule) {
+  const Kernel* kernel = kernels();
+  for (; rule != 0 && kernel->name != nullptr; --rule) ++kernel;
+  if (kernel->name == nullptr) throw py::value_error("there is no such rule");
+  return *kernel;
+}
+
+}  // namespace
+
+Table::Table(int rule, const Request& request, int device_type, int device_index)
+    : kernel_(kernel_at(rule)),
+      chains_(request.chains),
+      device_type_(device_type),
+      device_index_(device_index),
+      settings_(request.settings.request()) {
+  if (static_cast<int>(request.columns.size()) != kernel_.operands || chains_ < 1) {
+    throw py::value_error("a rule takes one column per operand and at least one chain");
+  }
+  const i64 rows = static_cast<i64>(py::len(request.columns[0]));
+  PyObject* const* columns[kMaxOperands];
+  for (int k = 0; k < kernel_.operands; ++k) columns[k] = items_of(request.columns[k], rows);
+  const auto steps = PyList_Check(request.steps.ptr()) ? items_of(request.steps, rows) : nullptr;
+  const auto keys = request.keys.is_none() ? nullptr : items_of(request.keys, rows);
+
+  settings_stride_ = settings_.size == kernel_.settings ? 0 : kernel_.settings;
+  if (settings_.format != "d" || !PyBuffer_IsContiguous(settings_.view(), 'C') ||
+      (settings_stride_ != 0 && settings_.size != rows * chains_ * kernel_.settings)) {
+    throw py::value_error("settings must be contiguous float64: one set, or one per row and chain");
+  }
+
+  segments_.reserve(rows * chains_);
+  spans_.reserve(rows * chains_ * kernel_.operands);
+  counters_.reserve(steps ? rows : 0);
+  const u64 stream = stream_of(request.seed, kernel_.name);
+  for (i64 row = 0; row < rows; ++row) {
+    PyObject* tensors[kMaxOperands];
+    for (int k = 0; k < kernel_.operands; ++k) tensors[k] = columns[k][row];
+    Segment common{};
+    common.settings = static_cast<const double*>(settings_.ptr) + row * chains_ * settings_stride_;
+    const u64 key = keys ? py::cast<u64>(keys[row]) : static_cast<u64>(row);
+    if (!read_step(steps ? steps[row] : request.steps.ptr(), common.step) ||
+        !add_row(tensors, common, stream, key)) {
+      declined_.push_back(row);
+    }
+  }
+  if (declined_.empty() && rows > 1 && overlap(spans_.data(), spans_.data() + spans_.size())) {
+    declined_.push_back(-1);
+  }
+}
+
+bool Table::read_step(PyObject* step, u64& value) {
+  if (PyLong_Check(step)) {
+    value = py::cast<u64>(step);
+    return true;
+  }
+  TensorView view;
+  if (!read_tensor(step, view) || view.device_type != kCpuDevice || view.ndim != 0 ||
+      view.format() != Format::kFloat64) {
+    return false;
+  }
+  double* counter = reinterpret_cast<double*>(view.data);
+  if (!(*counter >= 0 && *counter < 0x1p53)) return false;
+  counters_.push_back(counter);
+  value = static_cast<u64>(*counter) + 1;
+  return true;
+}
+
+bool Table::add_row(PyObject* const* tensors, const Segment& common, u64 stream, u64 key) {
+  const int from = chains_ > 1 ? 1 : 0;
+  Segment segment = common;
+  TensorView views[kMaxOperands];
+  for (int k = 0; k < kernel_.operands; ++k) {
+    if (tensors[k] == Py_None && (kernel_.optional >> k & 1)) continue;
+    TensorView& view = views[k];
+    if (!read_tensor(tensors[k], view) || view.device_type != device_type_ ||
+        view.device_index != device_index_) {
+      return false;
+    }
+    if (k == 0) {
+      if (from == 1 && (view.ndim == 0 || view.shape[0] != chains_)) return false;
+      segment.size = dense_size(view, from);
+      if (segment.size < 0) return false;
+    } else if (!laid_out_alike(views[0], view, from, segment.size == 0)) {
+      return false;
+    }
+    segment.format[k] = view.format();
+    segment.is_double |= segment.format[k] == Format::kFloat64;
+  }
+
+  const size_t first_span = spans_.size();
+  for (int chain = 0; chain < chains_; ++chain) {
+    for (int k = 0; k < kernel_.operands; ++k) {
+      if (segment.format[k] == Format::kAbsent || segment.size == 0) continue;
+      const int width = bytes_of(segment.format[k]);
+      segment.data[k] = views[k].data + (from == 1 ? chain * views[k].strides[0] * width : 0);
+      const auto begin = reinterpret_cast<std::uintptr_t>(segment.data[k]);
+      spans_.push_back({begin, begin + segment.size * width, (kernel_.written >> k & 1) != 0});
+    }
+    segment.noise_key = mix(mix(stream, chain), key);
+    segment.rounding_key = mix(mix(0, key), segment.step);
+    segments_.push_back(segment);
+    segment.settings += settings_stride_;
+  }
+  return !overlap(spans_.data() + first_span, spans_.data() + spans_.size());
+}
+
+// Whether anything written shares a byte with anything else.
+bool Table::overlap(Span* first, Span* last) {
+  std::sort(first, last, [](const Span& a, const Span& b) { return a.begin < b.begin; });
+  std::uintptr_t any_end = 0, written_end = 0;
+  for (const Span* span = first; span != last; ++span) {
+    if (span->begin < (span->written ? any_end : written_end)) return true;
+    any_end = std::max(any_end, span->end);
+    if (span->written) written_end = std::max(written_end, span->end);
+  }
+  return false;
+}
+
+void Table::advance_counters() const {
+  for (double* counter : counters_) *counter += 1;
+}
+
+}  // namespace softleap

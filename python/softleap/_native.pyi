@@ -1,0 +1,24 @@
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+def run(
+    rule: int,
+    columns: Sequence[Sequence[Tensor | None]],
+    settings: array[float] | NDArray[np.float64],
+    chains: int,
+    seed: int,
+    steps: int | Sequence[int | Tensor],
+    keys: Sequence[int] | None,
+    sums: Tensor | None,
+    threads: int,
+    /,
+) -> list[int]: ...
+def signatures() -> list[tuple[str, int, int, int, int, int]]: ...
+def available_isas() -> list[str]: ...
+def select_isa(name: str, /) -> None: ...
+def selected_isa() -> str: ...
+def openmp_version() -> int: ...

@@ -1,0 +1,158 @@
+"""Rows that a kernel cannot take as they are: names the fault, or makes them fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from softleap.kernels.rules import Rule
+
+_REAL_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+@dataclass
+class Row:
+    """One plain tensor (or None) per operand."""
+
+    tensors: Sequence[Tensor | None]
+    device: torch.device
+    to_stage: Sequence[int] = ()  # operands that must be copied to a gapless layout first
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, without the cost of importing that class."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(tensor.dim_order()).is_contiguous()
+
+
+def laid_out_alike(a: Tensor, b: Tensor) -> bool:
+    strides = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return a.stride() == b.stride() or all(size <= 1 or i == j for size, i, j in strides)
+
+
+def _extent(tensor: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _local(tensor: Tensor, first: Tensor, label: str) -> Tensor:
+    """The plain tensor that holds this process's elements."""
+    if is_sharded(tensor) != is_sharded(first):
+        raise TypeError(f"{label} and its parameter must both be DTensors, or neither")
+    if is_sharded(tensor):
+        mesh, placements = first.device_mesh, first.placements  # type: ignore[attr-defined]
+        if any(placement.is_partial() for placement in placements):
+            raise ValueError(f"{label} has a Partial placement, which cannot be updated in place")
+        if tensor.placements != placements:  # type: ignore[attr-defined]
+            tensor = tensor.redistribute(mesh, placements)  # type: ignore[attr-defined]
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        if hasattr(tensor, "trigger_wait"):  # the result of a collective still under way
+            tensor = tensor.trigger_wait()
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{label} is a {type(tensor).__name__}, which has no memory of its own")
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
+def _check(tensor: Tensor, written: bool, label: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise RuntimeError(f"{label} is sparse or nested; softleap takes only dense tensors")
+    if tensor.is_meta:
+        raise RuntimeError(f"{label} is on the meta device and has no values")
+    if tensor.dtype.to_real() not in _REAL_TYPES:
+        raise TypeError(f"{label} is {tensor.dtype}, not a floating-point type of 16 bits or more")
+    if tensor.numel() == 0:
+        return
+    needed = tensor.storage_offset() * tensor.element_size() + _extent(tensor)
+    if tensor._is_zerotensor() or tensor.untyped_storage().nbytes() < needed:
+        raise RuntimeError(f"{label} has had its storage freed or shrunk")
+    if written and any(
+        n > 1 and s == 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise RuntimeError(f"{label} is expanded: several of its elements share one address")
+
+
+def sharing_memory(tensors: dict[int, Tensor], written: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Pairs of operands, one at least written, whose address ranges meet."""
+    spans = {k: (t.data_ptr(), t.data_ptr() + _extent(t)) for k, t in tensors.items()}
+    for a, b in combinations(spans, 2):
+        meet = max(spans[a][0], spans[b][0]) < min(spans[a][1], spans[b][1])
+        if meet and (a in written or b in written):
+            yield a, b
+
+
+def admit(rule: Rule, given: Sequence[Tensor | None], chains: int, name: str) -> Row:
+    """Checks a row, and raises with ``name`` if no back end can take it. Writes nothing."""
+    first = given[0]
+    assert first is not None
+    plain: dict[int, Tensor] = {}
+    for k, tensor in enumerate(given):
+        if tensor is None and k in rule.optional:
+            continue
+        label = name if k == 0 else f"the {rule.operands[k]} of {name}"
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{label} must be a tensor, not {type(tensor).__name__}")
+        plain[k] = tensor = _local(tensor, first, label)
+        _check(tensor, k in rule.written, label)
+        if tensor.shape != plain[0].shape or tensor.is_complex() != plain[0].is_complex():
+            raise RuntimeError(
+                f"{label} is {tensor.dtype} of shape {tuple(tensor.shape)}, which does not fit "
+                f"{plain[0].dtype} of shape {tuple(plain[0].shape)}"
+            )
+        if tensor.device != plain[0].device:
+            raise RuntimeError(f"{label} is on {tensor.device}, not {plain[0].device}")
+    if chains > 1 and plain[0].shape[:1] != (chains,):
+        raise ValueError(f"{name} does not have a first dimension of {chains} chains")
+
+    # With chains, only each chain's slice has to be gapless.
+    slices = plain if chains == 1 else {k: t[0] for k, t in plain.items()}
+    like = slices[0] if _is_dense(slices[0]) else torch.empty_like(slices[0], device="meta")
+    to_stage = {
+        k
+        for k, t in slices.items()
+        if t.is_neg()
+        or t.is_conj()
+        or t.data_ptr() % t.element_size()
+        or not laid_out_alike(t, like)
+    }
+    for a, b in sharing_memory(slices, rule.written):
+        if a in rule.written and b in rule.written and not to_stage & {a, b}:
+            raise RuntimeError(f"{rule.operands[a]} and {rule.operands[b]} of {name} share memory")
+        to_stage |= {a, b} - set(rule.written)
+    return Row([plain.get(k) for k in range(len(given))], plain[0].device, sorted(to_stage))
+
+
+def as_real(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A complex number is updated as two real ones, as in torch.optim.Adam."""
+    return [torch.view_as_real(t) if t is not None and t.is_complex() else t for t in tensors]
+
+
+@contextmanager
+def staged(rule: Rule, row: Row, chains: int) -> Iterator[list[Tensor | None]]:
+    """The row as real, gapless tensors laid out alike. Copies are written back at the end."""
+    tensors = list(row.tensors)
+    copies: list[tuple[Tensor, Tensor]] = []
+    for k in row.to_stage:
+        source, first = tensors[k], row.tensors[0]
+        assert source is not None and first is not None
+        like = torch.empty_like(first[0] if chains > 1 else first, device="meta")
+        strides = (like.numel(), *like.stride()) if chains > 1 else like.stride()
+        tensors[k] = copy = source.new_empty_strided(source.shape, strides).copy_(source)
+        if k in rule.written:
+            copies.append((source, copy))
+    yield as_real(tensors)
+    for source, copy in copies:
+        source.copy_(copy)
