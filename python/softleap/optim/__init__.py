@@ -1,0 +1,1 @@
+"""The ``torch.optim.Optimizer`` classes, their order schedules and their warm-up."""

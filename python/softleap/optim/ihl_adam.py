@@ -1,0 +1,239 @@
+"""IHL-Adam, as a swap-in for ``torch.optim.Adam``."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from array import array
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softleap.kernels import rules
+from softleap.optim.base import Active, Group, KernelOptimizer, Params, kernel_step
+from softleap.optim.order import CostOrder, CostTrack, StagedOrder, order_at, to_plain
+from softleap.optim.ranks import Ranks, is_distributed, mean_over
+
+_STATE = ("step", "exp_avg", "exp_avg_sq")
+_AMSGRAD_STATE = (*_STATE, "max_exp_avg_sq")
+_STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _is_one_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
+class IHLAdam(KernelOptimizer):
+    """Adam on the gradient times ``(|param| + delta) ** (1 - order) / order``.
+
+    Its arguments are those of :class:`torch.optim.Adam`, and:
+
+    Args:
+        alpha: the order: a number in (0, 1], where 1.0 is Adam, or a schedule that the cost
+            drives. None is ``CostOrder()``.
+        delta: keeps a weight at zero from staying there for ever.
+        state_dtype: the moments' type. None is the parameter's, but float32 for float16.
+        process_group: the ranks that average the cost. None is all; False is this one alone.
+        backend: ``"auto"``, ``"native"`` or ``"reference"`` (plain PyTorch).
+    """
+
+    _execution_hints = ("backend", "foreach", "fused", "capturable", "differentiable")
+    _expects_cost = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        alpha: float | CostOrder | StagedOrder | None = None,
+        delta: float = 1e-8,
+        state_dtype: torch.dtype | None = None,
+        process_group: Ranks = None,
+        backend: str = "auto",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "alpha": alpha,
+            "delta": delta,
+            "state_dtype": state_dtype,
+            "backend": backend,
+            "cost": tuple(CostTrack()),
+            "adam_moments": (),  # places in the group whose moments are still in Adam's units
+        }
+        super().__init__(params, defaults, process_group)
+
+    def _check_group(self, group: Group) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if torch.as_tensor(group[name]).numel() != 1 or not 0 <= group[name] < math.inf:
+                raise ValueError(f"{name} must be one finite number, at least 0: {group[name]}")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}")
+        if not 0 < group["delta"] < math.inf:
+            raise ValueError(f"delta must be positive, not {group['delta']}")
+        if group["state_dtype"] not in _STATE_DTYPES:
+            raise ValueError(
+                f"state_dtype must be bfloat16, float32 or float64, not {group['state_dtype']}: "
+                "squared gradients need float32's range"
+            )
+        for name in ("capturable", "differentiable"):
+            if group[name]:
+                raise ValueError(f"IHLAdam cannot honour {name}=True")
+        self._expects_cost |= isinstance(group["alpha"], CostOrder | StagedOrder)
+        group["alpha"] = to_plain(group["alpha"])
+        if "params" in group:
+            group["order"] = order_at(group["alpha"], CostTrack(*group["cost"]))
+
+    def add_param_group(self, param_group: Group) -> None:
+        if self.param_groups and isinstance(param_group, dict):
+            param_group["cost"] = self.param_groups[0]["cost"]
+        super().add_param_group(param_group)
+
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return _AMSGRAD_STATE if group["amsgrad"] else _STATE
+
+    def _state_dtype(self, key: str, param: Tensor, group: Group) -> torch.dtype:
+        chosen: torch.dtype | None = group["state_dtype"]
+        if param.is_complex():  # there is no complex bfloat16
+            return torch.promote_types(chosen or param.dtype, torch.complex64)
+        return chosen or (torch.float32 if param.dtype == torch.float16 else param.dtype)
+
+    def _adopt_group(self, saved: Group, own: Group) -> None:
+        if "order" not in saved:
+            # Converted at the next step, since the weights may not have been loaded yet.
+            saved["adam_moments"] = tuple(range(len(saved["params"])))
+        super()._adopt_group(saved, own)
+
+    def observe(self, loss: Tensor | float) -> None:
+        """Gives the order's schedule a cost, for training loops that call a bare ``step()``."""
+        track = self._track_after(loss)
+        self._commit(track, self._orders(track))
+
+    @kernel_step
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
+    ) -> Any:
+        """One update. The cost is ``loss``, or else what ``closure`` returns; with neither, the
+        order stays as it is. Returns what ``closure`` returns."""
+        returned = None
+        if closure is not None:
+            with torch.enable_grad():
+                returned = closure()
+        if loss is None and _is_one_number(returned):  # Adam lets a closure return anything
+            loss = returned
+        track = self._track_after(loss)
+        if self._expects_cost and loss is None:
+            self._warn_if_blind(track)
+        orders = self._orders(track)
+
+        active = self._active()
+        states = active.states
+        columns = (
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            self._peaks(active),
+        )
+        self._apply(rules.IHL_ADAM, active, columns, self._settings(active, orders))
+        self._commit(track, orders)
+        for group in self.param_groups:
+            if group["adam_moments"]:
+                params = group["params"]
+                group["adam_moments"] = tuple(
+                    i for i in group["adam_moments"] if params[i].grad is None
+                )
+        return returned
+
+    def _peaks(self, active: Active) -> list[Tensor | None]:
+        peaks: list[Tensor | None] = []
+        for group, count in zip(self.param_groups, active.counts, strict=True):
+            if group["amsgrad"]:
+                start = len(peaks)
+                peaks += [state["max_exp_avg_sq"] for state in active.states[start : start + count]]
+            else:
+                peaks += [None] * count
+        return peaks
+
+    def _settings(self, active: Active, orders: list[float]) -> array[float]:
+        settings = array("d")
+        for group, count, order in zip(self.param_groups, active.counts, orders, strict=True):
+            beta1, beta2 = group["betas"]
+            values = (
+                group["lr"],
+                beta1,
+                beta2,
+                group["eps"],
+                group["weight_decay"],
+                group["decoupled_weight_decay"],
+                group["maximize"],
+                order,
+                group["delta"],
+            )
+            if not group["adam_moments"]:
+                settings += array("d", (*values, False)) * count
+                continue
+            foreign = set(group["adam_moments"])
+            for place, param in enumerate(group["params"]):
+                if param.grad is not None:
+                    settings.extend((*values, place in foreign))
+        return settings
+
+    def _track_after(self, loss: Tensor | float | None) -> CostTrack:
+        first = self.param_groups[0]
+        track = CostTrack(*first["cost"])
+        if loss is None or all(type(group["alpha"]) is float for group in self.param_groups):
+            return track
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
+        if is_distributed(self.process_group):
+            device = next(p for group in self.param_groups for p in group["params"]).device
+            loss = mean_over(self.process_group, loss, device)
+        cost = loss.item() if isinstance(loss, Tensor) else float(loss)
+        return track.after(-cost if first["maximize"] else cost)
+
+    def _orders(self, track: CostTrack) -> list[float]:
+        orders = []
+        for group in self.param_groups:
+            alpha = group["alpha"]
+            if type(alpha) is not tuple and not (type(alpha) is float and 0 < alpha <= 1):
+                alpha = group["alpha"] = to_plain(alpha)  # set since the group was added
+            orders.append(order_at(alpha, track))
+        return orders
+
+    def _commit(self, track: CostTrack, orders: list[float]) -> None:
+        cost = tuple(track)
+        for group, order in zip(self.param_groups, orders, strict=True):
+            group["cost"], group["order"] = cost, order
+
+    def _warn_if_blind(self, track: CostTrack) -> None:
+        # torch.distributed.checkpoint takes a bare step at lr 0, only to create the state.
+        if not any(group["lr"] for group in self.param_groups):
+            return
+        self._expects_cost = False
+        if track.seen == 0:
+            warnings.warn(
+                "IHLAdam's order schedule has seen no cost, so the order stays where it starts: "
+                "call step(loss=loss), step(closure) or observe(loss)",
+                stacklevel=6,
+            )

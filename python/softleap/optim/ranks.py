@@ -1,0 +1,36 @@
+"""What the processes of a distributed job must agree on, for replicas to stay bit-identical."""
+
+from __future__ import annotations
+
+import operator
+from typing import Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# None is every rank, once torch.distributed is up. False is this process alone.
+Ranks: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
+
+
+def is_distributed(ranks: Ranks) -> bool:
+    return ranks is not False and dist.is_available() and dist.is_initialized()
+
+
+def mean_over(ranks: Ranks, value: Tensor | float, device: torch.device) -> Tensor:
+    """The mean of a scalar over the ranks, on ``device``. Every rank must call it."""
+    total = torch.as_tensor(value, dtype=torch.float64).detach().to(device, copy=True)
+    dist.all_reduce(total, group=ranks or None)
+    return total / dist.get_world_size(ranks or None)
+
+
+def agreed_seed(seed: int | None, ranks: Ranks, device: torch.device) -> int:
+    """The first rank's seed, below 2**63. With none given, ``torch.manual_seed`` governs."""
+    if seed is None:
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+    seed = operator.index(seed) % 2**63
+    if not is_distributed(ranks):
+        return seed
+    shared = torch.tensor(seed, device=device)
+    dist.broadcast(shared, group=ranks or None, group_src=0)
+    return int(shared)
