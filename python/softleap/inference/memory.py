@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 # Activations of one pass. Larger chunks leave the cache and run no faster on a CPU.
 CHUNK_BYTES = 32 << 20
 # Data up to this size are converted once and kept; larger data are read as they are needed.
@@ -32,3 +34,8 @@ def require(count: float, what: str, advice: str) -> None:
             f"{what} would take {format_bytes(count)} of memory, and {format_bytes(available)} "
             f"is available. {advice}"
         )
+
+
+def chunk_rows(row_bytes: float, device: torch.device, batch_statistics: bool = False) -> int:
+    budget = CHUNK_BYTES * (1 if device.type == "cpu" else 16)
+    return max(int(budget / max(row_bytes, 1)), 32 if batch_statistics else 4)

@@ -39,6 +39,12 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Every name of every parameter, to the first name of that parameter."""
+    first = {id(p): name for name, p in model.named_parameters()}
+    return {name: first[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+
+
 def assign(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     live = tensors_of(model)
     with torch.no_grad():

@@ -19,6 +19,7 @@ from softleap.inference.models import Inputs
 from softleap.inference.sampled import PriorChoice, Sampled, choose_priors
 from softleap.inference.store import NOISE, DrawStore, Slot, draw_bytes
 from softleap.inference.units import Units, find_units, set_start
+from softleap.optim.hyperparameters import draw_noise
 from softleap.priors import SpikeSlab
 
 __all__ = ["Problem", "Sampled"]
@@ -27,7 +28,6 @@ Noise = float | Sequence[float] | Tensor | NDArray[Any]
 
 _PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
 _SUBSET_ROWS = 2048
-_MIN_CHUNK_ROWS = 8
 # InvGamma(1, this * variance of the targets): weak enough for noise of 0.1% of their spread.
 _NOISE_PRIOR_SHARE = 1e-6
 
@@ -60,6 +60,8 @@ class Problem:
         form, output = models.find_input_form(self.model, probe[:-1], self.dtype, self.device)
         inputs = form(probe[:-1])
         self.sampled = choose_priors(self.model, prior, sparsity)
+        self.user_priors = {s.name: s.prior for s in self.sampled}
+        self.notes: list[str] = []
         self.automatic_prior = isinstance(prior, str)
         self.batch_norms = batchnorm.live_layers(self.model)
         self.batch_statistics = any(
@@ -71,7 +73,7 @@ class Problem:
         footprint = models.watch(self.model, inputs)
         self.row_bytes = footprint.made_bytes / len(inputs[0])
         self.row_cost = models.row_cost(self.model, inputs)
-        self.chunk_rows = chunk_rows(self.row_bytes, self.device, self.batch_statistics)
+        self.chunk_rows = memory.chunk_rows(self.row_bytes, self.device, self.batch_statistics)
         self._refuse_non_finite(probe)
 
         self.likelihood = choose_likelihood(
@@ -80,7 +82,7 @@ class Problem:
             probe[-1],
             lambda: models.outputs_at_random_weights(self.model, inputs),
         )
-        self.user_intake = self._intake = Intake(form, self.likelihood, self.dtype)
+        self._intake = Intake(form, self.likelihood, self.dtype)
         mean, variance = scan(self._source, self._intake, self.chunk_rows)
         input_bytes = sum(x[0].nbytes for x in inputs)
         subset_rows = max(min(_SUBSET_ROWS, 4 * memory.CHUNK_BYTES // max(input_bytes, 1)), 64)
@@ -93,6 +95,13 @@ class Problem:
             last_first = sorted(self.sampled, key=lambda s: footprint.last_use.get(id(s.value), 0))
             self._standardise(self.likelihood, inputs, last_first[::-1], mean, variance)
             self._set_noise(noise, variance)
+            if (mean.abs() * torch.finfo(self.dtype).eps > 0.01 * variance.sqrt())[
+                variance > 0
+            ].any():
+                self.notes.append(
+                    f"The targets vary too little around their mean for {self.dtype} outputs to "
+                    "resolve. Subtract the mean, or pass model.double()."
+                )
         self.subset = self._intake(self.subset_fields)
         self.set_mode(dropout=False)
         self._data = Data(self._source, self._intake, self.chunk_rows, self.batch_statistics)
@@ -208,11 +217,9 @@ class Problem:
         self, rss: NDArray[np.float64], rng: np.random.Generator, temperature: float = 1.0
     ) -> NDArray[np.float64]:
         """The Gibbs step for sigma, given each column's residual sum of squares on all the data."""
-        shape, rate = self.noise_prior
         if temperature == 0:
-            return np.sqrt((2 * rate + rss) / self.noise_count)
-        gamma = rng.gamma(shape + self.noise_count / 2 / temperature, size=np.shape(rss))
-        return np.sqrt((rate + rss / 2 / temperature) / gamma)
+            return np.asarray(np.sqrt((2 * self.noise_prior[1] + rss) / self.noise_count))
+        return draw_noise(rng, rss, self.noise_count, self.noise_prior, temperature)
 
     def fingerprint(self) -> str:
         """Equal for two problems only if a checkpoint of one may continue the other."""
@@ -240,8 +247,3 @@ class Problem:
     def affordable_draws(self, chains: int, wanted: int, zeros: float = 0.0) -> int:
         each = chains * draw_bytes(self.slots, self.dtype, zeros)
         return max(1, min(wanted, int(memory.DEFAULT_DRAWS_BYTES / each)))
-
-
-def chunk_rows(row_bytes: float, device: torch.device, batch_statistics: bool = False) -> int:
-    budget = memory.CHUNK_BYTES * (1 if device.type == "cpu" else 16)
-    return max(int(budget / max(row_bytes, 1)), 32 if batch_statistics else _MIN_CHUNK_ROWS)

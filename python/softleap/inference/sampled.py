@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from softleap.inference.models import first_names
+from softleap.optim.hyperparameters import fan_in_scale
 from softleap.priors import Laplace, Normal, Prior, SpikeSlab, as_prior
 
 PriorChoice = str | Prior | Mapping[str, Prior]
@@ -57,12 +59,7 @@ def _assigned(
     model: nn.Module, parameters: Mapping[str, nn.Parameter], choice: Mapping[str, Prior]
 ) -> dict[str, tuple[Prior, bool]]:
     """The prior that the mapping gives each name, and whether it was by that very name."""
-    first_names = {id(p): name for name, p in parameters.items()}
-    aliases = {
-        alias: first_names[id(p)]
-        for alias, p in model.named_parameters(remove_duplicate=False)
-        if id(p) in first_names
-    }
+    aliases = {alias: name for alias, name in first_names(model).items() if name in parameters}
     assigned = {}
     for key in sorted(choice, key=lambda key: (key in aliases, len(key))):
         names = [n for a, n in aliases.items() if fnmatchcase(a, key) or a.startswith(key + ".")]
@@ -93,8 +90,8 @@ def choose_priors(model: nn.Module, choice: PriorChoice, sparsity: float | None)
         prior, by_name = assigned.get(name, (automatic, False))
         if isinstance(prior, SpikeSlab) and not (is_weight or by_name):
             prior = Laplace(prior.scale)  # a bias gets the slab without the spike
-        fan_in = value[0].numel() if is_weight and value.ndim and id(value) not in tables else 1
-        sampled.append(Sampled(name, value, prior, fan_in**-0.5))
+        scale = fan_in_scale(value.shape) if is_weight and id(value) not in tables else 1.0
+        sampled.append(Sampled(name, value, prior, scale))
 
     if sparsity is not None:
         spiked = [s.prior for s in sampled if isinstance(s.prior, SpikeSlab)]

@@ -14,7 +14,7 @@ import torch
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch, NumPy and Python (data sets augment with all three), and restore them after."""
     accelerators = [] if device.type == "cpu" else [device]
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(accelerators, device_type=device.type):
         try:
             # torch.manual_seed would also reseed devices whose state is not saved.
@@ -23,8 +23,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
                 state = torch.Generator(accelerator).manual_seed(seed).get_state()
                 torch.get_device_module(accelerator).set_rng_state(state, accelerator)
             random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
+            np.random.seed(seed % 2**32)
             yield
         finally:
             random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
+            np.random.set_state(numpy_state)

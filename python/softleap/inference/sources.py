@@ -37,7 +37,7 @@ def as_tensor(value: Any) -> Tensor:
     array = np.asarray(value)
     if array.dtype == object and array.ndim:  # a data frame with mixed column types
         array = np.array(array.tolist())
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         raise TypeError(
             f"the data must be dense and numeric, but a {type(value).__name__} in it holds "
             f"{array.dtype} values (encode labels as 0, 1, 2, ...)"
@@ -52,6 +52,8 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def _checked(fields: Fields) -> Fields:
+    if any(field.is_complex() for field in fields):
+        raise TypeError("the data is complex: give its real and imaginary parts as features")
     if any(field.ndim == 0 for field in fields):
         raise ValueError("the data needs a first dimension that counts the examples")
     lengths = [len(field) for field in fields]
@@ -159,10 +161,8 @@ def _gather(batches: Iterable[Fields], limit: int) -> Columns | None:
     total = 0
     for fields in batches:
         total += sum(field.nbytes for field in fields)
-        if (
-            total > limit
-            or held
-            and [f.shape[1:] for f in fields] != [f.shape[1:] for f in held[0]]
+        if total > limit or (
+            held and [f.shape[1:] for f in fields] != [f.shape[1:] for f in held[0]]
         ):
             return None
         held.append(tuple(field.clone() for field in fields))  # a reader may reuse its buffer
@@ -189,7 +189,7 @@ def read_all(source: Source) -> Iterator[Fields]:
 def _loader_indices(loader: torch_data.DataLoader[Any]) -> Sequence[Any]:
     """The examples that a loader covers, without its shuffling or its dropped last batch."""
     batch_sampler: Any = loader.batch_sampler
-    sampler = batch_sampler.sampler if type(batch_sampler) is torch_data.BatchSampler else None
+    sampler: Any = batch_sampler.sampler if type(batch_sampler) is torch_data.BatchSampler else None
     if getattr(sampler, "replacement", False):
         raise ValueError(
             "the DataLoader samples with replacement, but a posterior counts each example once: "
@@ -199,7 +199,7 @@ def _loader_indices(loader: torch_data.DataLoader[Any]) -> Sequence[Any]:
         return [int(index) for index in sampler.indices]
     whole = range(len(loader.dataset))  # type: ignore[arg-type]
     ordinary = type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler)
-    if ordinary and sampler is not None and len(sampler) == len(whole):
+    if ordinary and len(sampler) == len(whole):
         return whole
     return list(sampler) if sampler is not None else [i for batch in batch_sampler for i in batch]
 
@@ -208,7 +208,7 @@ def _open_dataset(source: Streamed, keep: bool) -> Source:
     dataset = source.dataset
     whole = source.indices == range(len(dataset)) and source.collate is _collate
     if type(dataset) is torch_data.TensorDataset and whole:
-        return Columns(tuple(map(as_tensor, dataset.tensors)))
+        return Columns(_checked(tuple(map(as_tensor, dataset.tensors))))
     if not keep or not len(source):
         return source
     probe = slice(0, _PROBE_ROWS)
@@ -250,10 +250,8 @@ def _open(data: Any, keep: bool) -> Source:
         return _open_loader(data, keep)
     if isinstance(data, torch_data.IterableDataset):
         return _open_stream(torch_data.DataLoader(data, _READ_ROWS, collate_fn=_collate))
-    if (
-        isinstance(data, tuple)
-        or hasattr(data, "shape")
-        and not isinstance(data, torch_data.Dataset)
+    if isinstance(data, tuple) or (
+        hasattr(data, "shape") and not isinstance(data, torch_data.Dataset)
     ):
         return Columns(_checked(_columns(data)))
     if isinstance(data, list) and data and hasattr(data[0], "shape"):  # a batch from a loader
@@ -266,6 +264,6 @@ def _open(data: Any, keep: bool) -> Source:
 def open_source(data: Any, *, keep: bool) -> Source:
     """``keep`` says that there will be many passes, so a small data set is worth holding."""
     source = _open(data, keep)
-    if isinstance(source, Columns) and not source.fields or not len(source):
+    if (isinstance(source, Columns) and not source.fields) or not len(source):
         raise ValueError("the data is empty")
     return source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from softleap.inference.units import Units
 
 Array = NDArray[Any]
 NOISE = "/noise"  # stored like a parameter, under a name that no parameter has
+_BLOCK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,41 @@ class DrawStore:
         """Some draws of one chain, as ``(draws, *shape)``. It may be a view: do not write to it."""
         rows = self._columns[name].get(chain, slice(*draws.indices(self.counts[chain])))
         return torch.from_numpy(rows.reshape(len(rows), *self.slots[name].shape))
+
+    def draw(self, chain: int, index: int) -> dict[str, Tensor]:
+        return {name: self.get(name, chain, slice(index, index + 1))[0] for name in self.slots}
+
+    def blocks(self, name: str, chain: int) -> Iterator[Tensor]:
+        """All draws of one chain, a few at a time."""
+        count = max(1, _BLOCK_VALUES // self.slots[name].size)
+        for start in range(0, self.counts[chain], count):
+            yield self.get(name, chain, slice(start, start + count))
+
+    def whole(self, name: str) -> Tensor:
+        """A new dense tensor ``(chains, draws, *shape)``."""
+        shape = (len(self.counts), self.capacity, *self.slots[name].shape)
+        size = math.prod(shape) * self.dtype.itemsize
+        memory.require(size, f"all draws of {name}", "Use mean(), std() or predict() instead.")
+        whole = torch.empty(shape, dtype=self.dtype)
+        for chain, place in enumerate(whole):
+            start = 0
+            for block in self.blocks(name, chain):
+                place[start : start + len(block)] = block
+                start += len(block)
+        return whole
+
+    def zero_share(self, name: str) -> float:
+        column = self._columns[name]
+        if isinstance(column, _Sparse):
+            present = sum(len(draw) for chain in column.values for draw in chain)
+        else:
+            present = int(np.count_nonzero(column.values))
+        return 1 - present / (sum(self.counts) * self.slots[name].size)
+
+    def attach(self, other: DrawStore) -> None:
+        """Take over the slots of a store that holds more about the same draws."""
+        self.slots |= other.slots
+        self._columns |= other._columns
 
     def keep_rectangle(self) -> list[int]:
         """Keep the most draws that leave the chains equally long; return the chains kept."""

@@ -1,0 +1,113 @@
+"""The front door."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from softleap.inference import arguments, diagnostics
+from softleap.inference.exact import sample_exact
+from softleap.inference.finish import finish
+from softleap.inference.likelihoods import Loss
+from softleap.inference.minibatch import sample_minibatch
+from softleap.inference.posterior import Posterior
+from softleap.inference.problem import Noise, Problem
+from softleap.inference.run import Options
+from softleap.inference.sampled import PriorChoice
+from softleap.inference.seeding import seeded
+
+# Multiply-adds of one forward pass over the data, up to which "auto" samples exactly.
+EXACT_COST_LIMIT = 3e7
+_MAX_SEED = 2**63 - 1
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    likelihood: str | Loss,
+    noise: Noise | None = None,
+    method: str = "auto",
+    prior: PriorChoice = "auto",
+    sparsity: float | None = None,
+    temperature: float | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    draws: int | None = None,
+    chains: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Sample the posterior of a model's weights. The model itself is left as it was.
+
+    Args:
+        model: Any module. Parameters that do not require a gradient stay frozen.
+        data: A DataLoader, a Dataset, or ``(X, y)`` as tensors or arrays.
+        likelihood: "categorical", "bernoulli", "gaussian", or ``f(output, target)`` that returns
+            the negative log likelihood summed over the batch.
+        noise: The Gaussian likelihood's sigma, in the targets' units. None infers it.
+        method: "exact", "minibatch" (approximate), or "auto" to choose by cost.
+        prior: "auto", one prior, or a dict from parameter name, module name or glob to prior.
+        sparsity: The share of weights to make exactly zero. It implies "minibatch".
+        temperature: 1 is the Bayesian posterior, and the default without ``sparsity``.
+        epochs: Passes over the data ("minibatch").
+        batch_size: Examples per step ("minibatch").
+        lr: The peak learning rate ("minibatch").
+        draws: Draws to keep per chain.
+        chains: Independent chains.
+        checkpoint: A file to save progress in, and to resume from if it exists ("minibatch").
+        seed: Reproduces the fit. None takes one from torch's global generator.
+        progress: Show a progress bar.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    arguments.check_likelihood(likelihood, noise)
+    given_seed = arguments.whole("seed", seed, least=0, most=_MAX_SEED)
+    options = Options(
+        progress=bool(progress),
+        draws=arguments.whole("draws", draws),
+        chains=arguments.whole("chains", chains),
+        temperature=arguments.real("temperature", temperature),
+        sparsity=arguments.real("sparsity", sparsity, below=1),
+        epochs=arguments.whole("epochs", epochs),
+        batch_size=arguments.whole("batch_size", batch_size),
+        lr=arguments.real("lr", lr),
+        checkpoint=arguments.checkpoint_path(checkpoint),
+        seed=int(torch.randint(2**31, ())) if given_seed is None else given_seed,
+    )
+    method = arguments.required_method(method, options)
+    device = next((p.device for p in model.parameters() if p.device.type != "meta"), None)
+    device = device or torch.device("cpu")
+
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        seeded(options.seed, device),
+    ):
+        problem = Problem(
+            model, data, likelihood, noise=noise, prior=prior, sparsity=options.sparsity
+        )
+        # Dropout changes the target, so a choice made on cost alone must not switch it on.
+        problem.set_mode(dropout=method == "minibatch")
+        if method == "auto":
+            cheap = problem.size * problem.row_cost <= EXACT_COST_LIMIT
+            method = "exact" if cheap and not problem.random_data else "minibatch"
+        run = (sample_exact if method == "exact" else sample_minibatch)(problem, options)
+        if not any(run.draws.counts):
+            raise KeyboardInterrupt("fit was interrupted before its first draw")
+        contents = finish(problem, run, options.seed)
+
+    predictions = contents.monitors.predictions
+    skip = diagnostics.plainly_mixed(predictions) or (
+        method == "minibatch" and len(predictions) == 1
+    )
+    found = None if skip else diagnostics.convergence(predictions)
+    for message in diagnostics.trouble(contents.record, predictions, found):
+        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    return Posterior(contents)

@@ -1,0 +1,194 @@
+"""The predictive distribution, pooled over all draws of all chains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softleap.inference import memory, sources
+from softleap.inference.ensemble import Block, Ensemble, Group
+from softleap.inference.likelihoods import Bernoulli, Categorical, Likelihood
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """``mean`` and both deviations are shaped like the model's output. Entropies are in nats."""
+
+    mean: Tensor
+    """Class probabilities, or values."""
+    std: Tensor
+    """The spread of the probabilities, or of a new observation (noise included)."""
+    epistemic_std: Tensor
+    """The spread over draws alone."""
+    entropy: Tensor | None
+    """Total uncertainty. None under a callable likelihood."""
+    mutual_information: Tensor | None
+    """The part of the entropy that more data would remove."""
+    _quantiles: Callable[[list[float]], Tensor] = field(repr=False, compare=False)
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The central interval's ends; for a Gaussian likelihood, of a new observation."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
+        low, high = self._quantiles([(1 - level) / 2, (1 + level) / 2])
+        return low, high
+
+
+class Moments:
+    """Mean and variance over a stream of groups, taken about the first value to keep precision."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, values: Tensor) -> None:
+        if not self.count:
+            self._origin = values[0].clone()
+            self._sum, self._squares = torch.zeros_like(values[0]), torch.zeros_like(values[0])
+        offsets = values - self._origin
+        self._sum += offsets.sum(0)
+        self._squares += offsets.square_().sum(0)
+        self.count += len(values)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._origin + self._sum / self.count
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._squares / self.count - (self._sum / self.count).square()).clamp_min(0)
+
+
+def class_log_probabilities(likelihood: Categorical | Bernoulli, output: Tensor) -> Tensor:
+    """From outputs ``(draws, rows, ...)`` to ``(draws, classes, rows, ...)``.
+
+    With the classes in front, reductions over them run along whole rows, which vectorises.
+    """
+    logits = likelihood.logits(output)
+    if isinstance(likelihood, Bernoulli):
+        return torch.nn.functional.logsigmoid(torch.stack([-logits, logits], 1))
+    logits = logits.movedim(likelihood.class_dim + 1, 1).contiguous()
+    return logits.log_softmax(1).clamp_min_(torch.finfo(logits.dtype).min)
+
+
+def _like_output(likelihood: Categorical | Bernoulli, values: Tensor) -> Tensor:
+    """From ``(classes, rows, ...)`` back to the model's layout."""
+    if isinstance(likelihood, Bernoulli):
+        return values[1]
+    return values.movedim(0, likelihood.class_dim)
+
+
+def _classify(likelihood: Categorical | Bernoulli, groups: Iterable[Group]) -> list[Tensor]:
+    moments, draw_entropy = Moments(), torch.zeros(())
+    for group in groups:
+        logs = class_log_probabilities(likelihood, group.output)
+        probabilities = logs.exp()
+        moments.add(probabilities)
+        draw_entropy = draw_entropy - logs.mul_(probabilities).sum((0, 1))
+    mean = moments.mean.clamp(0, 1)
+    entropy = torch.special.entr(mean).sum(0)
+    std = _like_output(likelihood, moments.variance.sqrt())
+    information = (entropy - draw_entropy / moments.count).clamp_min(0)
+    return [_like_output(likelihood, mean), std, std, entropy, information]
+
+
+def _regress(groups: Iterable[Group]) -> list[Tensor]:
+    moments, noises = Moments(), []
+    for group in groups:
+        moments.add(_one_tensor(group.output))
+        noises += [] if group.noise is None else [group.noise]
+    spread = moments.variance.sqrt()
+    if not noises:
+        return [moments.mean, spread, spread]
+    noise = torch.cat(noises)
+    std = (moments.variance + noise.square().mean(0)).sqrt()
+    # The entropy of a Gaussian with the mixture's variance, which bounds the mixture's own.
+    entropy = std.log() + math.log(2 * math.pi * math.e) / 2
+    return [moments.mean, std, spread, entropy, (std.log() - noise.log().mean(0)).clamp_min(0)]
+
+
+def _one_tensor(output: object) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError("predict needs a model that returns one tensor: use outputs(x) instead")
+    return output
+
+
+def mixture_quantile(centres: Tensor, noise: Tensor, share: float) -> Tensor:
+    """A quantile of the equal mixture, over dimension 0, of Gaussians."""
+    z = NormalDist().inv_cdf(share)
+    if share > 0.5:  # the lower tail is the one that floating point resolves
+        return -mixture_quantile(-centres, noise, 1 - share)
+    origin = centres.mean(0)
+    centres = centres - origin
+    spread = (centres.square().mean(0) + noise.square().mean(0)).sqrt()
+    low, high = (centres + z * noise).aminmax(dim=0)
+    point = (z * spread).clamp(low, high)
+    steepness = math.sqrt(0.5) / noise
+    for _ in range(100):  # Newton's method, with bisection wherever it leaves the bracket
+        gaps = (centres - point).mul_(steepness)
+        excess = gaps.erfc().mean(0) / 2 - share
+        density = gaps.square_().neg_().exp_().mul_(steepness).mean(0) / math.sqrt(math.pi)
+        low, high = torch.where(excess < 0, point, low), torch.where(excess > 0, point, high)
+        settled = (excess.abs() < 1e-5 * share) | (high - low < 1e-5 * spread)
+        if (settled | excess.isnan()).all():
+            break
+        newton = point - excess / density
+        step = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
+        point = torch.where(settled, point, step)
+    return origin + point
+
+
+def _sample_quantiles(values: Tensor, shares: list[float]) -> Tensor:
+    # NumPy's vectorised sort is several times faster here than torch.quantile.
+    ordered = torch.from_numpy(np.sort(values.movedim(0, -1).contiguous().cpu().numpy()))
+    places = [share * (len(values) - 1) for share in shares]
+    ends = [ordered[..., int(p)].lerp(ordered[..., math.ceil(p)], p % 1) for p in places]
+    return torch.stack(ends).to(values.device)
+
+
+def _block_quantiles(
+    ensemble: Ensemble, likelihood: Likelihood, block: Block, shares: list[float]
+) -> tuple[Tensor, Tensor]:
+    """The quantiles and the mean."""
+    groups = list(ensemble.groups(block))
+    values = torch.cat([group.output for group in groups])
+    if isinstance(likelihood, Categorical):
+        values = likelihood.logits(values).softmax(likelihood.class_dim + 1)
+    elif isinstance(likelihood, Bernoulli):
+        values = likelihood.logits(values).sigmoid()
+    noises = [group.noise for group in groups if group.noise is not None]
+    if not noises:
+        return _sample_quantiles(values, shares), values.mean(0)
+    noise = torch.cat(noises)
+    return torch.stack([mixture_quantile(values, noise, s) for s in shares]), values.mean(0)
+
+
+def predict(ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) -> Prediction:
+    parts = [
+        _classify(likelihood, ensemble.groups(block))
+        if isinstance(likelihood, (Categorical, Bernoulli))
+        else _regress(ensemble.groups(block))
+        for block in ensemble.blocks(source)
+    ]
+    mean, std, epistemic_std, *entropies = (torch.cat(part) for part in zip(*parts, strict=True))
+    expected = mean.clone()
+
+    def quantiles(shares: list[float]) -> Tensor:
+        """Runs the model again, since all outputs of all draws need not fit in memory."""
+        rows = max(1, memory.CHUNK_BYTES // 4 // (ensemble.size * expected[0].nbytes))
+        results = [
+            _block_quantiles(ensemble, likelihood, block, shares)
+            for block in ensemble.blocks(source, rows)
+        ]
+        again = torch.cat([mean for _, mean in results])
+        if (again - expected).abs().max() > 1e-3 * expected.abs().max():
+            raise RuntimeError("the inputs have changed since predict was called: call it again")
+        return torch.cat([ends for ends, _ in results], dim=1)
+
+    entropy, information = entropies or (None, None)
+    return Prediction(mean, std, epistemic_std, entropy, information, quantiles)
