@@ -71,25 +71,29 @@ def effective_size(draws):
     return array_stats.ess(np.asarray(draws, float), chain_axis=0, draw_axis=1, method="mean")
 
 
-def standard_error(draws):
+def standard_error(draws, spread):
     """The Monte Carlo error of each mean. A frequency never counts as known to under 3 draws."""
-    draws = np.asarray(draws, float)
-    error = draws.std((0, 1)) / np.sqrt(effective_size(draws))
+    error = spread / np.sqrt(effective_size(draws))
     is_frequency = np.isin(draws, (0, 1)).all((0, 1))
     return np.where(is_frequency, np.fmax(error, 3 / (draws.shape[0] * draws.shape[1])), error)
 
 
 def assert_means_agree(draws, expected, false_alarm=1e-4):
-    """Compare with exact values, or with other draws (chains, draws, ...), within Monte Carlo error.
+    """Compare with exact values, or other draws (chains, draws, ...), within Monte Carlo error.
 
     A right sampler fails with a probability near `false_alarm`, however many means there are.
     """
     draws, expected = np.asarray(draws, float), np.asarray(expected, float)
     # A chain that barely moves would excuse any error.
     assert np.median(effective_size(draws)) > 50, "too few effective draws to compare"
-    error = standard_error(draws)
+    spread = draws.std((0, 1))
     if expected.ndim == draws.ndim:
-        error, expected = np.hypot(error, standard_error(expected)), expected.mean((0, 1))
+        # A skewed quantity's low mean comes with a low spread, which would inflate its score.
+        spread = np.maximum(spread, expected.std((0, 1)))
+        error = np.hypot(standard_error(draws, spread), standard_error(expected, spread))
+        expected = expected.mean((0, 1))
+    else:
+        error = standard_error(draws, spread)
     scores = (draws.mean((0, 1)) - expected) / error
     limit = norm.isf(false_alarm / (2 * scores.size))
     assert np.abs(scores).max() < limit, f"means differ by {scores.round(1)} standard errors"

@@ -37,7 +37,9 @@ def _settings(problem: Problem, options: Options, transitions: int) -> Settings:
 class _Recorder:
     """Gathers the draws, a few at a time since the store's cost is per call, and the traces."""
 
-    def __init__(self, problem: Problem, store: DrawStore, potential: Potential, total: int):
+    def __init__(
+        self, problem: Problem, store: DrawStore, potential: Potential, total: int
+    ) -> None:
         self._problem, self._store, self._potential = problem, store, potential
         weights = potential.weights
         room = min(max(_BUFFER_BYTES // sum(weight.nbytes for weight in weights), 1), 128)
@@ -90,7 +92,7 @@ class _Recorder:
 
 
 def _noise_floor(problem: Problem, done: int, warmup: int) -> Array:
-    """A warm start may interpolate the data, and a noise that starts near 0 recovers very slowly."""
+    """A warm start may interpolate the data, and a noise near 0 recovers very slowly."""
     assert problem.noise is not None
     return 0.1 * max(1 - 5 * done / warmup, 0.0) * problem.noise.double().cpu().numpy()
 
@@ -104,8 +106,6 @@ def sample_exact(problem: Problem, options: Options) -> Run:
     thinning = transitions // draws
     store = problem.new_store(count, draws)
     settings = _settings(problem, options, transitions)
-    if problem.random_data:
-        problem.freeze_data()
 
     units = natural_units(problem)
     potential = fastest_potential(problem, scattered(problem, units, count))
@@ -113,7 +113,7 @@ def sample_exact(problem: Problem, options: Options) -> Run:
         Block(s.name, weight, s.prior, s.hyper_scale, initial_state(weight))
         for s, weight in zip(problem.sampled, potential.weights, strict=True)
     ]
-    chains = Chains(blocks, settings, options.seed, count)
+    chains = Chains(blocks, settings, options.seed, count, potential.term_weights.shape[1])
     recorder = _Recorder(problem, store, potential, draws * thinning)
     run = Run(store, "exact", settings.temperature)
     sigma = None if problem.noise is None else np.sqrt(0.5 / potential.term_weights)

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from softleap.kernels import rules
-from softleap.priors import DoublePareto, Flat, Normal, Prior, SpikeSlab
+from softleap.kernels.force import dead_zone, energy_coefficient, force_of
+from softleap.priors import Flat, Normal, Prior, SpikeSlab
 
 Array = NDArray[np.float64]
 
@@ -70,11 +70,11 @@ class Hyperparameters:
         self.inclusion = column([inclusion or 0.5 for inclusion in inclusions])
         self.shape = column([getattr(prior, "shape", 1.0) for prior in priors])
 
-        self._flat, self._normal, self._sparse, self._pareto = (
+        self._flat, self._normal, self._sparse = (
             column([isinstance(prior, kind) for prior in priors]) > 0
-            for kind in (Flat, Normal, SpikeSlab, DoublePareto)
+            for kind in (Flat, Normal, SpikeSlab)
         )
-        self._force = column([rules.force_of(prior) for prior in priors])
+        self._force = column([force_of(prior) for prior in priors])
         self._sizes = column(sizes)
         # Laplace and Normal share one form: energy = statistic / scale**power.
         self._power = 1.0 + self._normal
@@ -92,12 +92,12 @@ class Hyperparameters:
     @property
     def threshold(self) -> Array:
         """Half the width of the latent's dead zone; 0 for priors without a spike."""
-        return self.scale * (1.0 / self.inclusion - 1.0)
+        return dead_zone(self.scale, self.inclusion)
 
     @property
     def coefficient(self) -> Array:
         """The prior's energy per unit of its statistic."""
-        return np.where(self._pareto, self.shape + 1.0, self.scale**-self._power)
+        return energy_coefficient(self._force, self.scale, self.shape)
 
     def information(self, temperature: float = 1.0) -> Array:
         """About the mean squared slope of each prior: the curvature it lends to the posterior."""
@@ -110,7 +110,7 @@ class Hyperparameters:
         if self._any_scale:
             shape, rate = self._scale_conditional(statistic / temperature, nonzero)
             drawn = draw_inverse_gamma(rng, shape, rate) ** (1.0 / self._power)
-            np.copyto(self.scale, drawn, where=self.infers_scale)
+            np.copyto(self.scale, drawn, where=self.infers_scale & np.isfinite(drawn))
         if self._any_inclusion:
             drawn = rng.beta(1.0 + nonzero, 1.0 + self._sizes - nonzero)
             np.copyto(self.inclusion, drawn, where=self.infers_inclusion)

@@ -247,10 +247,10 @@ class NSHMC(KernelOptimizer):
             for group in self.param_groups:
                 group[name] = tuple(columns[id(group)])
         self.info = info = Info(
-            accepted=outcome.accepted.item(),
-            accept_prob=outcome.accept_prob.item(),
-            energy=outcome.energy.item(),
-            divergent=outcome.divergent.item(),
+            accepted=outcome.accepted[0],
+            accept_prob=outcome.accept_prob[0],
+            energy=outcome.energy[0],
+            divergent=outcome.divergent[0],
             step_size=outcome.step_size.item(),
             warming_up=outcome.warming_up,
             leapfrog_steps=outcome.leapfrog_steps,

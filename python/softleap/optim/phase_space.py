@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from softleap.kernels import launch, rules
@@ -21,14 +20,41 @@ _NO_SETTINGS = np.empty(0)
 _KEEP = np.ones(1)
 
 
+class Readout:
+    """All that the host needs of a transition, in one buffer, so that it waits for a device once.
+
+    The ``device_`` tensors are written, and after ``fetch`` the NumPy arrays hold the same.
+    """
+
+    def __init__(self, tensors: int, chains: int, terms: int, device: torch.device) -> None:
+        shapes = (2, tensors, chains, 3), (2, chains, terms), (chains, terms), (chains,)
+        sizes = [math.prod(shape) for shape in shapes]
+        self._device = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+        self._host = self._device.cpu()
+
+        def parts(buffer: Tensor) -> list[Tensor]:
+            return list(map(Tensor.view, buffer.split(sizes), shapes))
+
+        sums, losses, self.device_repeat, self.device_deviation = parts(self._device)
+        self.device_sums, self.device_terms = sums.unbind(), losses.unbind()  # before and after
+        self.sums, self.terms, self.repeat, self.deviation = (t.numpy() for t in parts(self._host))
+        self.kinetic, self.statistic = self.sums[..., 0], self.sums[..., 1]
+
+    def fetch(self) -> None:
+        if self._host is not self._device:
+            self._host.copy_(self._device)
+
+
 class PhaseSpace:
     """Scratch space, allocated once. Nothing in it outlives a transition."""
 
-    def __init__(self, blocks: Sequence[Block], chains: int, backend: str, frozen: bool) -> None:
+    def __init__(
+        self, blocks: Sequence[Block], chains: int, backend: str, frozen: bool, readout: Readout
+    ) -> None:
         self._blocks, self._frozen = blocks, frozen
-        self._launch = partial(
-            launch, chains=chains, backend=backend, describe=lambda row: blocks[row].name
-        )
+        self._chains, self._backend = chains, backend
+        self._describe = [block.name for block in blocks].__getitem__
+        self._launch = partial(launch, chains=chains, backend=backend, describe=self._describe)
         self._weights = [block.weight for block in blocks]
         self._inv_mass = [block.state["inv_mass"] for block in blocks]
         self._anchors = [block.state["anchor"] for block in blocks] if frozen else []
@@ -44,14 +70,13 @@ class PhaseSpace:
         self._prior = _NO_SETTINGS
         self._decisions = np.zeros((*shape, 1))
         self._kick, self._drift = self._leap[..., _KICK], self._leap[..., _DRIFT]
-        self._sums = self._weights[0].new_zeros((2, *shape, 3), dtype=torch.float64)
-        self._first_sums, self._last_sums = self._sums
-        self._kinetic = self._sums.new_zeros((*shape, 1))
+        self._first_sums, self._last_sums = readout.device_sums
+        self._kinetic = self._first_sums.new_zeros((*shape, 1))
 
     def save(self) -> None:
         self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), _KEEP)
 
-    def restore(self, accepted: NDArray[np.bool_]) -> None:
+    def restore(self, accepted: list[bool]) -> None:
         self._decisions[..., 0] = accepted
         self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), self._decisions)
 
@@ -102,16 +127,21 @@ class PhaseSpace:
             self._kick_and_drift(self._anchors or gradient())
         self._kick[...], self._drift[...] = kick / 2, 0.0
 
-    def finish(self, grads: list[Tensor]) -> Tensor:
-        """The last half kick. Returns the energy sums: (2 ends, tensors, chains, 3)."""
+    def finish(self, grads: list[Tensor]) -> None:
+        """The last half kick, and the energy that it leaves."""
         self._kick_and_drift(grads)
         self._sum_energy(self._last_sums)
-        return self._sums
 
     def _kick_and_drift(self, grads: list[Tensor]) -> None:
-        columns: tuple[Any, ...]
-        columns = self._weights, self._anchors or grads, self._momenta, self._inv_mass
-        self._launch(rules.LEAPFROG, (*columns, self._latents), self._leap)
+        # The inner loop: one call, and nothing built for it but this tuple.
+        launch(
+            rules.LEAPFROG,
+            (self._weights, self._anchors or grads, self._momenta, self._inv_mass, self._latents),
+            self._leap,
+            chains=self._chains,
+            backend=self._backend,
+            describe=self._describe,
+        )
 
     def _sum_energy(self, sums: Tensor) -> None:
         columns = self._weights, self._momenta, self._inv_mass

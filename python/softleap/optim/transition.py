@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from softleap.optim import geometry, warmup
 from softleap.optim.geometry import Block
 from softleap.optim.hyperparameters import Array, Hyperparameters
-from softleap.optim.phase_space import PhaseSpace
+from softleap.optim.phase_space import PhaseSpace, Readout
+from softleap.priors import SpikeSlab
 
 DIVERGENCE = 1000.0  # an energy error beyond which the integrator has plainly blown up
 _STEP_JITTER = 0.2
 _LENGTH_JITTER = 0.5
+_FEWEST_STEPS = 2.0
+_FEWEST_SPARSE_STEPS = 16.0  # a latent must also coast through the dead zone, where no draw moves
 _ROUNDINGS = 64  # by which two sums of the same terms may differ
 
 
@@ -46,14 +50,13 @@ class Settings:
     backend: str = "auto"
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A transition's report. Arrays have one entry per chain."""
+class Outcome(NamedTuple):
+    """A transition's report. Most fields have one entry per chain."""
 
-    accepted: NDArray[np.bool_]
-    accept_prob: Array
-    divergent: NDArray[np.bool_]
-    energy: Array  # this and the next two describe the state that was kept
+    accepted: list[bool]
+    accept_prob: list[float]
+    divergent: list[bool]
+    energy: list[float]  # this and the next two describe the state that was kept
     terms: Array
     nonzero: Array  # (tensors, chains)
     start_terms: Array
@@ -68,7 +71,9 @@ class Chains:
     so the weights, the data and the hyperparameters are all free to change there.
     """
 
-    def __init__(self, blocks: Sequence[Block], settings: Settings, seed: int, count: int = 1):
+    def __init__(
+        self, blocks: Sequence[Block], settings: Settings, seed: int, count: int = 1, terms: int = 1
+    ) -> None:
         self.blocks, self.settings, self.seed, self.count = blocks, settings, seed, count
         sizes = [block.weight.numel() // count for block in blocks]
         priors, hyper_scales = [b.prior for b in blocks], [b.hyper_scale for b in blocks]
@@ -76,12 +81,17 @@ class Chains:
         self.attempts = 0  # keys the noise
         self.transitions = 0  # completed since warm-up began
         self.tunings = [warmup.Tuning(0.25 / sum(sizes) ** 0.25) for _ in range(count)]
+        sparse = any(isinstance(prior, SpikeSlab) for prior in priors)
+        self._fewest_steps = _FEWEST_SPARSE_STEPS if sparse else _FEWEST_STEPS
         self._most_steps = settings.max_leapfrog_steps / (1 + _LENGTH_JITTER)
         self.mean_steps = min(warmup.FIRST_LEAPFROG_STEPS, self._most_steps)
         self._frozen = settings.force == "frozen"
         # A given step size is in the weights' units, and the paper's algorithm has unit mass.
         self._adapts_mass = settings.step_size is None and not self._frozen
-        self._space = PhaseSpace(blocks, count, settings.backend, self._frozen)
+        self._readout = Readout(len(blocks), count, terms, blocks[0].weight.device)
+        self._space = PhaseSpace(blocks, count, settings.backend, self._frozen, self._readout)
+        self._rng = np.random.Generator(np.random.Philox(key=seed))
+        self._rng_state: Any = self._rng.bit_generator.state
 
     def transition(self, target: Target, verify: bool = False) -> Outcome:
         """Propose, decide, redraw the hyperparameters and adapt.
@@ -90,39 +100,49 @@ class Chains:
         refuse a target that is not deterministic.
         """
         self.attempts += 1
-        rng = np.random.default_rng((self.seed, self.attempts))
+        # Like the kernels' noise, the host's is a function of the seed and a counter.
+        self._rng_state["state"]["counter"][-1] = self.attempts
+        rng, readout = self._rng, self._readout
+        rng.bit_generator.state = self._rng_state
+        stretch, length, rounding, *uniforms = rng.random(3 + self.count).tolist()
+        # A fixed length would resonate with some direction's period.
         nominal = self.step_size
-        step_size, steps = self._jittered_trajectory(nominal, rng)
+        step_size = nominal * (1 + _STEP_JITTER * (2 * stretch - 1))
+        steps = int(self.mean_steps * (1 + _LENGTH_JITTER * (2 * length - 1)) + rounding)
+        steps = self.settings.leapfrog_steps or max(steps, 1)
+
         self._space.save()
         try:
-            start, end, deviation = self._propose(target, step_size, steps, verify)
-            with np.errstate(all="ignore"):
-                before, after = self._energy(target, *start), self._energy(target, *end)
-                error = np.where(np.isfinite(after) & ~np.isnan(before), after - before, np.inf)
-                accept_prob = np.exp(-np.maximum(error, 0.0))
-            accepted = rng.random(self.count) < accept_prob
+            self._propose(target, step_size, steps, verify)
+            before, after = self._energies(target)
+            errors = list(map(_energy_error, before, after))
+            accept_prob = [math.exp(-max(error, 0.0)) for error in errors]
+            accepted = list(map(operator.lt, uniforms, accept_prob))
         except BaseException:
-            self._space.restore(np.zeros(self.count, dtype=bool))
+            self._space.restore([False] * self.count)
             raise
-        if not accepted.all():
+        (start_terms, terms), sums = readout.terms.copy(), readout.sums[1].copy()
+        if not all(accepted):
             self._space.restore(accepted)
+            for chain in range(self.count):
+                if not accepted[chain]:
+                    terms[chain], sums[:, chain] = start_terms[chain], readout.sums[0, :, chain]
+                    after[chain] = before[chain]
 
-        terms, sums = (np.where(accepted[:, None], *kept) for kept in zip(end, start, strict=True))
         statistic, nonzero = sums[..., 1], sums[..., 2]
-        if np.isfinite(statistic).all():
-            self.hyper.draw(rng, statistic, nonzero, self.settings.temperature)
+        self.hyper.draw(rng, statistic, nonzero, self.settings.temperature)
         warming_up = self.transitions < self.settings.warmup
         if warming_up:
-            self._adapt(accept_prob, deviation, target.grad_scale)
+            self._adapt(accept_prob, target.grad_scale)
         self.transitions += 1
         return Outcome(
             accepted=accepted,
             accept_prob=accept_prob,
-            divergent=error > DIVERGENCE,
-            energy=np.where(accepted, after, before),
+            divergent=[error > DIVERGENCE for error in errors],
+            energy=after,
             terms=terms,
             nonzero=nonzero,
-            start_terms=start[0].copy(),
+            start_terms=start_terms,
             step_size=nominal,
             leapfrog_steps=steps,
             warming_up=warming_up,
@@ -135,80 +155,75 @@ class Chains:
         given = self.settings.step_size
         return np.array([tuning.step_size if given is None else given for tuning in self.tunings])
 
-    def _jittered_trajectory(self, nominal: Array, rng: np.random.Generator) -> tuple[Array, int]:
-        """A fixed length would resonate with some direction's period."""
-        stretch, length, rounding = rng.random(3).tolist()
-        step_size = nominal * (1 + _STEP_JITTER * (2 * stretch - 1))
-        steps = int(self.mean_steps * (1 + _LENGTH_JITTER * (2 * length - 1)) + rounding)
-        return step_size, self.settings.leapfrog_steps or max(steps, 1)
-
-    def _propose(
-        self, target: Target, step_size: Array, steps: int, verify: bool
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
-        """Run a trajectory. Returns the terms and sums at its two ends, and warm-up's reading."""
-        space, settings = self._space, self.settings
-        reports = [target.evaluate()[0].clone()] if verify else []
+    def _propose(self, target: Target, step_size: Array, steps: int, verify: bool) -> None:
+        """Run a trajectory, and bring the readout to the host."""
+        space, readout = self._space, self._readout
+        if verify:
+            readout.device_repeat.copy_(target.evaluate()[0])
         terms, grads = target.evaluate()
-        reports.append(terms.clone())
-        deviation = self._learn_from(grads, target.grad_scale)
-
+        readout.device_terms[0].copy_(terms)
+        self._learn_from(grads, target.grad_scale)
         space.begin(self.hyper, self.seed, self.attempts)
         space.integrate(
-            grads, target.gradient, steps, step_size, target.grad_scale, settings.temperature
+            grads, target.gradient, steps, step_size, target.grad_scale, self.settings.temperature
         )
         terms, grads = target.evaluate()
-        sums = space.finish(grads)
-
-        # All that the host needs crosses in one piece: its only wait for the device.
-        parts = [sums.view(-1), *(t.reshape(-1) for t in (*reports, terms, *deviation))]
-        host = torch.cat(parts).cpu().numpy()
-        first, last = host[: sums.numel()].reshape(sums.shape)
-        width, used = terms.numel(), sums.numel() + terms.numel() * (len(reports) + 1)
-        *starts, end = host[sums.numel() : used].reshape(-1, self.count, width // self.count)
+        readout.device_terms[1].copy_(terms)
+        space.finish(grads)
+        readout.fetch()
         if verify:
-            _require_same(starts[0], starts[1], max(torch.finfo(t.dtype).eps for t in grads))
-        return (starts[-1], first), (end, last), host[used:]
+            precision = max(torch.finfo(grad.dtype).eps for grad in grads)
+            _require_same(readout.repeat, readout.terms[0], precision)
 
-    def _energy(self, target: Target, terms: Array, sums: Array) -> Array:
-        prior = (self.hyper.coefficient * sums[..., 1]).sum(0)
-        potential = (terms * target.term_weights).sum(1) + prior
-        total: Array = potential / self.settings.temperature + sums[..., 0].sum(0)
-        return total
+    def _energies(self, target: Target) -> list[list[float]]:
+        """Each chain's Hamiltonian before and after the trajectory, with the true kinked prior."""
+        readout = self._readout
+        with np.errstate(all="ignore"):
+            potential = (readout.terms * target.term_weights).sum(2)
+            potential += (readout.statistic * self.hyper.coefficient).sum(1)
+            total = potential / self.settings.temperature + readout.kinetic.sum(1)
+        energies: list[list[float]] = total.tolist()
+        return energies
 
-    def _learn_from(self, grads: list[Tensor], grad_scale: float) -> list[Tensor]:
+    def _learn_from(self, grads: list[Tensor], grad_scale: float) -> None:
         settings = self.settings
         if self.transitions == 0 and self._frozen:
             self._space.set_anchor(grads, grad_scale, self.hyper)
         if self.transitions == 0 and self._adapts_mass:
             geometry.guess_mass(self.blocks, grads, *self._tempered(grad_scale))
-        if self.transitions >= settings.warmup:
-            return []
-        count = self.transitions - warmup.window(self.transitions, settings.warmup).start + 1
-        return [geometry.observe(self.blocks, grads, count, self.count)]
+        if self.transitions < settings.warmup:
+            count = self.transitions - warmup.window(self.transitions, settings.warmup).start + 1
+            deviation = geometry.observe(self.blocks, grads, count, self.count)
+            self._readout.device_deviation.copy_(deviation)
 
     def _tempered(self, grad_scale: float) -> tuple[float, Array]:
         temperature = self.settings.temperature
         return grad_scale / temperature, self.hyper.information(temperature)
 
-    def _adapt(self, accept_prob: Array, deviation: Array, grad_scale: float) -> None:
+    def _adapt(self, accept_prob: list[float], grad_scale: float) -> None:
         settings = self.settings
         window = warmup.window(self.transitions, settings.warmup)
         count = self.transitions - window.start + 1
-        for tuning, accept, along in zip(self.tunings, accept_prob, deviation, strict=True):
-            tuning.adapt_width(float(along), count)
+        deviations = self._readout.deviation.tolist()
+        for tuning, accept, along in zip(self.tunings, accept_prob, deviations, strict=True):
+            tuning.adapt_width(along, count)
             if settings.step_size is None:
-                tuning.adapt_step_size(settings.target_accept - float(accept), count, len(window))
+                tuning.adapt_step_size(settings.target_accept - accept, count, len(window))
         if count < len(window):
             return
         self.mean_steps = warmup.adapted_leapfrog_steps(
             [tuning.widest_variance for tuning in self.tunings],
             self.step_size.tolist(),
             self.mean_steps,
-            self._most_steps,
+            (self._fewest_steps, self._most_steps),
         )
         if self._adapts_mass and window.stop < settings.warmup:
             geometry.estimate_mass(self.blocks, *self._tempered(grad_scale))
         geometry.forget(self.blocks)
+
+
+def _energy_error(before: float, after: float) -> float:
+    return after - before if math.isfinite(after) and not math.isnan(before) else math.inf
 
 
 def _require_same(first: Array, second: Array, precision: float) -> None:

@@ -11,7 +11,6 @@ from statistics import geometric_mean
 _SHORTEST_WINDOW = 6
 _LOG_STEP_RANGE = math.log(1e-12), math.log(1e4)
 FIRST_LEAPFROG_STEPS = 8.0
-_FEWEST_LEAPFROG_STEPS = 2.0
 _GROWTH_PER_WINDOW = 4.0
 
 
@@ -66,7 +65,10 @@ class Tuning:
 
 
 def adapted_leapfrog_steps(
-    variances: Sequence[float], step_sizes: Sequence[float], previous: float, most: float
+    variances: Sequence[float],
+    step_sizes: Sequence[float],
+    previous: float,
+    bounds: tuple[float, float],
 ) -> float:
     """The mean number of steps in a quarter of the widest direction's period.
 
@@ -77,5 +79,6 @@ def adapted_leapfrog_steps(
         for variance, step_size in zip(variances, step_sizes, strict=True)
         if variance > 0 and step_size > 0
     ]
-    steps = max(geometric_mean(wanted), _FEWEST_LEAPFROG_STEPS) if wanted else previous
-    return min(steps, _GROWTH_PER_WINDOW * previous, most)
+    fewest, most = bounds
+    steps = min(geometric_mean(wanted), _GROWTH_PER_WINDOW * previous) if wanted else previous
+    return min(max(steps, fewest), most)
