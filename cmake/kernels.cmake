@@ -46,6 +46,10 @@ function(add_isa name arch bits gnu_flags msvc_flags)
   else()
     target_compile_options(softleap_${name} PRIVATE ${gnu_flags})
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Hoists a rule's options out of its loop.
+    target_compile_options(softleap_${name} PRIVATE --param=max-unswitch-insns=600)
+  endif()
   target_sources(softleap_cpu PRIVATE $<TARGET_OBJECTS:softleap_${name}>)
 endfunction()
 

@@ -1,42 +1,12 @@
 // Runs any rule over a stretch of one segment. Compiled once for each instruction set.
 #include <type_traits>
 
-#include "cpu/kernel.hpp"
+#include "cpu/block.hpp"
 #include "cpu/noise_block.hpp"
-#include "cpu/storage.hpp"
 #include "rules/all.hpp"
 
 namespace softleap {
 namespace {
-
-template <class T>
-struct Scratch {
-  alignas(64) T operand[kMaxOperands][kBlock];
-  alignas(64) T term[kMaxSums][kBlock];
-  alignas(64) T carry[kBlock];
-  alignas(64) T noise[kBlock];
-};
-
-// One vector's worth of a block, as a rule sees it.
-template <class T>
-struct Element {
-  using V = Batch<T>;
-
-  T* const* operands;
-  Scratch<T>& scratch;
-  int index;
-  V carry;
-
-  SOFTLEAP_INLINE bool has(int operand) const { return operands[operand] != nullptr; }
-  SOFTLEAP_INLINE V get(int operand) const { return V::load_unaligned(operands[operand] + index); }
-  SOFTLEAP_INLINE void set(int operand, V value) {
-    value.store_unaligned(operands[operand] + index);
-  }
-  SOFTLEAP_INLINE V noise() const { return V::load_aligned(scratch.noise + index); }
-  SOFTLEAP_INLINE void put_term(int sum, V value) {
-    value.store_aligned(scratch.term[sum] + index);
-  }
-};
 
 // Eight running sums on every instruction set, so the order of additions never changes.
 template <class T>
@@ -52,21 +22,6 @@ SOFTLEAP_INLINE double sum_terms(const T* terms, int count) {
   return sum;
 }
 
-template <int Stage, class R, class T>
-SOFTLEAP_INLINE void run_stages(const R& rule, T* const* operands, Scratch<T>& scratch, int count) {
-  using V = Batch<T>;
-  constexpr bool kLast = Stage == R::kStages - 1;
-  if (kLast || rule.needs_early_stages()) {
-    for (int i = 0; i < count; i += V::size) {
-      const V carry = Stage > 0 ? V::load_aligned(scratch.carry + i) : V(T{0});
-      Element<T> element{operands, scratch, i, carry};
-      rule.template apply<Stage>(element);
-      if (!kLast) element.carry.store_aligned(scratch.carry + i);
-    }
-  }
-  if constexpr (!kLast) run_stages<Stage + 1>(rule, operands, scratch, count);
-}
-
 template <Noise Kind, class T>
 SOFTLEAP_INLINE void fill_noise(const NoiseBlock& noise, i64 first, int count, T* out) {
   if constexpr (std::is_same_v<T, float>) {
@@ -78,12 +33,9 @@ SOFTLEAP_INLINE void fill_noise(const NoiseBlock& noise, i64 first, int count, T
   }
 }
 
-template <template <class> class AnyRule, class T>
+template <template <class> class AnyRule, class T, unsigned Narrow = 0>
 void run_blocks(const Segment& segment, i64 begin, i64 end, double* sums) {
   using R = AnyRule<Batch<T>>;
-  constexpr Format kOwnFormat = sizeof(T) == 4 ? Format::kFloat32 : Format::kFloat64;
-  constexpr int kLanes = Batch<T>::size;
-
   const R rule(*reinterpret_cast<const typename R::Settings*>(segment.settings),
                static_cast<double>(segment.step));
   const NoiseBlock noise(segment.noise_key, segment.step);
@@ -91,40 +43,39 @@ void run_blocks(const Segment& segment, i64 begin, i64 end, double* sums) {
 
   for (i64 first = begin; first < end; first += kBlock) {
     const int count = static_cast<int>(end - first < kBlock ? end - first : kBlock);
-    const int padded = (count + kLanes - 1) / kLanes * kLanes;
-
-    // Other formats and ragged ends go through scratch, so one loop serves every element.
-    T* operands[R::kOperands];
-    for (int k = 0; k < R::kOperands; ++k) {
-      if (segment.format[k] == kOwnFormat && count == padded) {
-        operands[k] = static_cast<T*>(segment.data[k]) + first;
-      } else if (segment.format[k] == Format::kAbsent) {
-        operands[k] = nullptr;
-      } else {
-        operands[k] = scratch.operand[k];
-        Batch<T>(T{1}).store_aligned(operands[k] + padded - kLanes);
-        load_block(segment, k, first, count, operands[k]);
-      }
-    }
+    Block<R, T, Narrow> block(segment, first, count, scratch);
     if constexpr (R::kNoise != Noise::kNone) {
-      if (rule.needs_noise()) fill_noise<R::kNoise>(noise, first, padded, scratch.noise);
-    }
-
-    run_stages<0>(rule, operands, scratch, padded);
-
-    for (int k = 0; k < R::kOperands; ++k) {
-      if ((R::kWritten >> k & 1) && operands[k] == scratch.operand[k]) {
-        store_block(segment, k, first, count, operands[k]);
+      if (rule.needs_noise()) {
+        fill_noise<R::kNoise>(noise, first, block.padded_count(), scratch.noise);
       }
     }
+    block.apply(rule);
+    block.write_back();
     for (int k = 0; k < R::kSums; ++k) sums[k] += sum_terms(scratch.term[k], count);
   }
 }
 
+// If the operands in Narrow are all bfloat16, runs the whole blocks and returns where they end.
+template <template <class> class AnyRule, unsigned Narrow>
+i64 run_narrow(const Segment& segment, i64 begin, i64 end, double* sums) {
+  for (int k = 0; k < kMaxOperands; ++k) {
+    const Format format = segment.format[k];
+    if ((Narrow >> k & 1) && format != Format::kBFloat16 && format != Format::kAbsent) return begin;
+  }
+  end -= (end - begin) % kBlock;
+  if (begin < end) run_blocks<AnyRule, float, Narrow>(segment, begin, end, sums);
+  return end;
+}
+
 template <template <class> class AnyRule>
 void run(const Segment& segment, i64 begin, i64 end, double* sums) {
-  (segment.is_double ? run_blocks<AnyRule, double> : run_blocks<AnyRule, float>)(segment, begin,
-                                                                                 end, sums);
+  using R = AnyRule<Floats>;
+  if (segment.is_double) return run_blocks<AnyRule, double>(segment, begin, end, sums);
+  if constexpr (R::kOftenNarrow != 0) {
+    begin = run_narrow<AnyRule, (1u << R::kOperands) - 1>(segment, begin, end, sums);
+    begin = run_narrow<AnyRule, R::kOftenNarrow>(segment, begin, end, sums);
+  }
+  if (begin < end) run_blocks<AnyRule, float>(segment, begin, end, sums);
 }
 
 template <template <class> class AnyRule>

@@ -7,8 +7,6 @@
 namespace softleap {
 namespace {
 
-constexpr int kBlock = 256;
-
 class NoiseBlock {
  public:
   NoiseBlock(u64 key, u64 step) : step_(step) {
@@ -46,7 +44,7 @@ class NoiseBlock {
  private:
   static constexpr int kLanes = Floats::size;
   static constexpr int kPairVectors = kBlock / (2 * kLanes);
-  static constexpr int kInterleaved = 2;
+  static constexpr int kInterleaved = 4;
 
   SOFTLEAP_INLINE static Words join(WideWords low, WideWords high) {
     return xsimd::bitwise_cast<std::int32_t>((low & WideWords(0xFFFFFFFFu)) | (high << 32));

@@ -7,23 +7,65 @@
 namespace softleap {
 namespace {
 
-template <class Narrow, class T>
-SOFTLEAP_INLINE void widen(const u16* __restrict stored, int count, T* __restrict out) {
-  for (int i = 0; i < count; ++i) out[i] = Narrow::widen(stored[i]);
-}
-
-template <class Narrow, class T>
-SOFTLEAP_INLINE void narrow(const T* __restrict values, int count, Dither dither, i64 first,
-                            u16* __restrict out) {
-  for (int i = 0; i < count; ++i) {
-    const u32 element = static_cast<u32>(first) + static_cast<u32>(i);
-    out[i] = Narrow::round(static_cast<float>(values[i]), dither.at(element));
-  }
-}
-
 template <class From, class To>
 SOFTLEAP_INLINE void convert(const From* __restrict values, int count, To* __restrict out) {
   for (int i = 0; i < count; ++i) out[i] = static_cast<To>(values[i]);
+}
+
+// The dither of each element of a block, less that of the first.
+struct DitherSteps {
+  alignas(64) std::uint32_t at[kBlock] = {};
+  constexpr DitherSteps() {
+    for (u32 i = 0; i < kBlock; ++i) at[i] = i * Dither::kStride;
+  }
+};
+constexpr DitherSteps kDitherSteps;
+
+template <class Narrow>
+SOFTLEAP_INLINE Floats load_narrow(const u16* block, i64 index) {
+  return Narrow::template widen<Floats>(load_high_halves(block + index));
+}
+
+template <class Narrow>
+SOFTLEAP_INLINE void store_narrow(Floats value, u32 first_dither, u16* block, i64 index) {
+  const auto dither = Batch<std::uint32_t>::load_aligned(kDitherSteps.at + index) + first_dither;
+  store_high_halves(Narrow::round(value, xsimd::bitwise_cast<std::int32_t>(dither >> 16)),
+                    block + index);
+}
+
+template <class Narrow>
+SOFTLEAP_INLINE void widen(const u16* stored, int count, float* out) {
+  u16 padded[kBlock];
+  if (count % Floats::size != 0) {
+    std::memset(padded + count / Floats::size * Floats::size, 0, Floats::size * sizeof(u16));
+    stored = static_cast<const u16*>(std::memcpy(padded, stored, count * sizeof(u16)));
+  }
+  for (int i = 0; i < count; i += Floats::size)
+    load_narrow<Narrow>(stored, i).store_aligned(out + i);
+}
+
+template <class Narrow>
+SOFTLEAP_INLINE void narrow(const float* values, int count, u32 first_dither, u16* stored) {
+  u16 padded[kBlock];
+  u16* out = count % Floats::size != 0 ? padded : stored;
+  for (int i = 0; i < count; i += Floats::size) {
+    store_narrow<Narrow>(Floats::load_aligned(values + i), first_dither, out, i);
+  }
+  if (out == padded) std::memcpy(stored, padded, count * sizeof(u16));
+}
+
+template <class Narrow>
+SOFTLEAP_INLINE void widen(const u16* stored, int count, double* out) {
+  alignas(64) float values[kBlock];
+  widen<Narrow>(stored, count, values);
+  convert(values, count, out);
+}
+
+template <class Narrow>
+SOFTLEAP_INLINE void narrow(const double* wide, int count, u32 first_dither, u16* stored) {
+  alignas(64) float values[kBlock] = {};
+  convert(wide, count, values);
+  narrow<Narrow>(values, count, first_dither, stored);
 }
 
 template <class T>
@@ -46,16 +88,16 @@ void load_block(const Segment& segment, int operand, i64 first, int count, T* ou
 template <class T>
 void store_block(const Segment& segment, int operand, i64 first, int count, const T* values) {
   void* data = segment.data[operand];
-  const Dither dither(segment.rounding_key, operand);
+  const u32 dither = Dither(segment.rounding_key, operand).at(first);
   switch (segment.format[operand]) {
     case Format::kFloat32:
       return convert(values, count, static_cast<float*>(data) + first);
     case Format::kFloat64:
       return convert(values, count, static_cast<double*>(data) + first);
     case Format::kBFloat16:
-      return narrow<BFloat16>(values, count, dither, first, static_cast<u16*>(data) + first);
+      return narrow<BFloat16>(values, count, dither, static_cast<u16*>(data) + first);
     case Format::kFloat16:
-      return narrow<Float16>(values, count, dither, first, static_cast<u16*>(data) + first);
+      return narrow<Float16>(values, count, dither, static_cast<u16*>(data) + first);
     case Format::kAbsent:
       return;
   }

@@ -10,12 +10,19 @@
 
 #if defined(_MSC_VER)
 #define SOFTLEAP_INLINE __forceinline
+#define SOFTLEAP_UNROLL
 #else
 #define SOFTLEAP_INLINE inline __attribute__((always_inline))
+#define SOFTLEAP_UNROLL _Pragma("GCC unroll 8")
 #endif
 
 namespace softleap {
 namespace {
+
+constexpr int kBlock = 256;  // elements that go through each stage together
+
+template <class T>
+constexpr int kLine = 64 / sizeof(T);  // elements in a cache line
 
 template <class T>
 using Batch = xsimd::batch<T, SOFTLEAP_ARCH>;
@@ -45,19 +52,9 @@ SOFTLEAP_INLINE Floats to_float(Words words) { return xsimd::batch_cast<float>(w
 SOFTLEAP_INLINE Words to_bits(Floats value) { return xsimd::bitwise_cast<std::int32_t>(value); }
 SOFTLEAP_INLINE Floats from_bits(Words bits) { return xsimd::bitwise_cast<float>(bits); }
 
-SOFTLEAP_INLINE int to_bits(float value) {
-  int bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
+// What xsimd lacks, though every instruction set has it.
 
-SOFTLEAP_INLINE float from_bits(int bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-// The full product of each lane's low 32 bits: one instruction everywhere, but not in xsimd.
+// The full product of each lane's low 32 bits.
 SOFTLEAP_INLINE WideWords multiply_low_words(WideWords a, WideWords b) {
 #if XSIMD_WITH_NEON64
   return vmull_u32(vmovn_u64(a), vmovn_u64(b));
@@ -67,6 +64,48 @@ SOFTLEAP_INLINE WideWords multiply_low_words(WideWords a, WideWords b) {
   return _mm256_mul_epu32(a, b);
 #else
   return _mm_mul_epu32(a, b);
+#endif
+}
+
+// 16-bit values to and from the high halves of as many words.
+SOFTLEAP_INLINE Words load_high_halves(const u16* stored) {
+#if XSIMD_WITH_NEON64
+  return vreinterpretq_s32_u32(vshll_n_u16(vld1_u16(stored), 16));
+#elif SOFTLEAP_VECTOR_BITS == 512
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(stored));
+  return Words(_mm512_cvtepu16_epi32(halves)) << 16;
+#elif SOFTLEAP_VECTOR_BITS == 256
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stored));
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves),
+                             _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
+                                               -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E));
+#else
+  const __m128i halves = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(stored));
+  return _mm_unpacklo_epi16(_mm_setzero_si128(), halves);
+#endif
+}
+
+SOFTLEAP_INLINE void store_high_halves(Words words, u16* stored) {
+#if XSIMD_WITH_NEON64
+  vst1_u16(stored, vshrn_n_u32(vreinterpretq_u32_s32(words), 16));
+#elif SOFTLEAP_VECTOR_BITS == 512
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(stored), _mm512_cvtepi32_epi16(words >> 16));
+#elif SOFTLEAP_VECTOR_BITS == 256
+  const __m256i halves = _mm256_shuffle_epi8(words, _mm256_set1_epi64x(0x0F0E0B0A07060302));
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(stored),
+      _mm_blend_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1), 0xC));
+#else
+  words = words >> 16;
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(stored), _mm_packs_epi32(words, words));
+#endif
+}
+
+SOFTLEAP_INLINE void prefetch(std::uintptr_t address) {
+#if defined(_MSC_VER)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 #endif
 }
 
@@ -91,17 +130,17 @@ SOFTLEAP_INLINE Floats log2(Floats x) {
   return fma(f, ratio, to_float(exponent));
 }
 
-// For x in (-126, 128). Relative error 2e-7.
-SOFTLEAP_INLINE Floats exp2(Floats x) {
+// 2^(a * b), for a product in (-126, 128). Relative error 2e-7.
+SOFTLEAP_INLINE Floats exp2_of_product(Floats a, Floats b) {
   const Floats rounder(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  const Floats shifted = x + rounder;
-  const Floats power = polynomial(x - (shifted - rounder), 0.00132764711f, 0.00967554111f,
+  const Floats shifted = fma(a, b, rounder);
+  const Floats power = polynomial(fma(a, b, rounder - shifted), 0.00132764711f, 0.00967554111f,
                                   0.0555071327f, 0.240221197f, 0.693146967f, 1.00000007f);
   return from_bits(to_bits(power) + (to_bits(shifted) << 23));
 }
 
 SOFTLEAP_INLINE Doubles log2(Doubles x) { return xsimd::log2(x); }
-SOFTLEAP_INLINE Doubles exp2(Doubles x) { return xsimd::exp2(x); }
+SOFTLEAP_INLINE Doubles exp2_of_product(Doubles a, Doubles b) { return xsimd::exp2(a * b); }
 
 // Of the angle t * pi / 2, for t in [-1, 1]. Absolute error 2e-7.
 SOFTLEAP_INLINE void quarter_turns(Floats t, Floats& cosine, Floats& sine) {

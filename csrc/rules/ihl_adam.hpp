@@ -12,6 +12,7 @@ struct IhlAdam : Rule {
   enum { kParam, kGrad, kExpAvg, kExpAvgSq, kMaxExpAvgSq, kOperands };
   static constexpr unsigned kWritten = mask_of(kParam, kExpAvg, kExpAvgSq, kMaxExpAvgSq);
   static constexpr unsigned kOptional = mask_of(kMaxExpAvgSq);
+  static constexpr unsigned kOftenNarrow = mask_of(kExpAvg, kExpAvgSq, kMaxExpAvgSq);
   static constexpr int kStages = 3;  // logarithm, exponential, update
 
   struct Settings {
@@ -38,7 +39,7 @@ struct IhlAdam : Rule {
     step_size = splat<V>(-s.lr * correction2 / (1 - ::pow(s.beta1, step)));
     fractional = s.order != 1;
     decays = s.weight_decay != 0;
-    adam_moments = s.adam_moments != 0;
+    adam_moments = s.adam_moments != 0 && fractional;
   }
 
   SOFTLEAP_INLINE bool needs_early_stages() const { return fractional; }
@@ -48,7 +49,7 @@ struct IhlAdam : Rule {
     if constexpr (Stage == 0) {
       e.carry = log2(abs(e.get(kParam)) + delta);
     } else if constexpr (Stage == 1) {
-      e.carry = exp2(exponent * e.carry);
+      e.carry = exp2_of_product(exponent, e.carry);
     } else {
       update(e);
     }
@@ -63,27 +64,29 @@ struct IhlAdam : Rule {
       param = param * shrink;
     }
     if (fractional) grad = grad * e.carry;
-    if (adam_moments && fractional) convert_moments(e, e.carry * inv_order);
 
-    V exp_avg = e.get(kExpAvg);
+    V exp_avg = e.get(kExpAvg), exp_avg_sq = e.get(kExpAvgSq);
+    if (adam_moments) {
+      exp_avg = exp_avg * factor(e);
+      exp_avg_sq = exp_avg_sq * factor(e) * factor(e);
+    }
     exp_avg = fma(gain1, grad - exp_avg, exp_avg);
-    V exp_avg_sq = fma(gain2 * grad, grad, beta2 * e.get(kExpAvgSq));
+    exp_avg_sq = fma(gain2 * grad, grad, beta2 * exp_avg_sq);
     e.set(kExpAvg, exp_avg);
     e.set(kExpAvgSq, exp_avg_sq);
     if (e.has(kMaxExpAvgSq)) {
-      const V peak = e.get(kMaxExpAvgSq);
+      V peak = e.get(kMaxExpAvgSq);
+      if (adam_moments) peak = peak * factor(e) * factor(e);
       exp_avg_sq = select(peak > exp_avg_sq, peak, exp_avg_sq);
       e.set(kMaxExpAvgSq, exp_avg_sq);
     }
     e.set(kParam, fma(step_size, exp_avg / (sqrt(exp_avg_sq) + eps), param));
   }
 
-  // Moments that Adam gathered are in the plain gradient's units.
+  // What takes moments that Adam gathered, in the plain gradient's units, into ours.
   template <class Element>
-  SOFTLEAP_INLINE static void convert_moments(Element& e, V factor) {
-    e.set(kExpAvg, e.get(kExpAvg) * factor);
-    e.set(kExpAvgSq, e.get(kExpAvgSq) * factor * factor);
-    if (e.has(kMaxExpAvgSq)) e.set(kMaxExpAvgSq, e.get(kMaxExpAvgSq) * factor * factor);
+  SOFTLEAP_INLINE V factor(const Element& e) const {
+    return e.carry * inv_order;
   }
 };
 

@@ -1,6 +1,6 @@
 // 16-bit storage. Arithmetic is float32, and results are rounded stochastically, so an update
 // far below one unit in the last place still counts on average.
-// Scalar and free of branches: CPU compilers vectorise the loops around these.
+// F holds float32 values, and I as many signed words, each with its 16 bits in the high half.
 #pragma once
 
 #include "rules/rule.hpp"
@@ -11,48 +11,54 @@ namespace {
 // 32 bits that are uniform for each element and independent from step to step. Within one step
 // they are a Weyl sequence, which costs one addition and spreads the rounding errors evenly.
 struct Dither {
+  static constexpr u32 kStride = 0x9E3779B9u;
   u32 offset;
 
   SOFTLEAP_INLINE Dither(u64 rounding_key, int operand)
       : offset(static_cast<u32>(rounding_key * (2 * operand + 0xD1342543DE82EF95ull) >> 32) +
                static_cast<u32>(rounding_key) * operand) {}
 
-  SOFTLEAP_INLINE u32 at(u32 element) const { return offset + element * 0x9E3779B9u; }
+  SOFTLEAP_INLINE u32 at(i64 element) const { return offset + static_cast<u32>(element) * kStride; }
 };
 
-SOFTLEAP_INLINE float float_of(u32 bits) { return from_bits(static_cast<int>(bits)); }
-SOFTLEAP_INLINE u32 bits_of(float value) { return static_cast<u32>(to_bits(value)); }
+// `round` takes the top 16 bits of the dither, and leaves rubbish in its result's low half.
 
 struct BFloat16 {
-  SOFTLEAP_INLINE static float widen(u16 stored) { return float_of(u32{stored} << 16); }
+  template <class F, class I>
+  SOFTLEAP_INLINE static F widen(I stored) {
+    return from_bits(stored);
+  }
 
-  SOFTLEAP_INLINE static u16 round(float value, u32 dither) {
+  template <class F, class I>
+  SOFTLEAP_INLINE static I round(F value, I dither) {
     // A carry out of a NaN's payload would turn it into a number.
-    const u32 bits = value == value ? bits_of(value) + (dither >> 16) : 0x7FC00000u;
-    return static_cast<u16>(bits >> 16);
+    return to_bits(select(value == value, value, from_bits(I(0x7FC00000)))) + dither;
   }
 };
 
 struct Float16 {
-  static constexpr u32 kRebias = (127u - 15u) << 23;
-  static constexpr u32 kLeastNormal = kRebias + (1u << 23);
-  static constexpr u32 kInfinity = 0x7C00u;
+  static constexpr int kRebias = (127 - 15) << 23;
+  static constexpr int kLeastNormal = kRebias + (1 << 23);
+  static constexpr int kInfinity = 0x7C00 << 13;
+  static constexpr int kMagnitude = 0x7FFFFFFF;
 
-  SOFTLEAP_INLINE static float widen(u16 stored) {
-    const u32 magnitude = stored & 0x7FFFu;
-    const u32 normal = (magnitude << 13) + (magnitude >= kInfinity ? 2 * kRebias : kRebias);
-    const u32 subnormal = bits_of(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24f);
-    return float_of((magnitude < 0x400u ? subnormal : normal) | (stored & 0x8000u) << 16);
+  template <class F, class I>
+  SOFTLEAP_INLINE static F widen(I stored) {
+    const I size = (stored & I(kMagnitude)) >> 3;
+    const I normal = size + select(size < I(kInfinity), I(kRebias), I(2 * kRebias));
+    const I subnormal = to_bits(to_float(size) * F(0x1p-37f));
+    return from_bits(select(size < I(1 << 23), subnormal, normal) | (stored & I(~kMagnitude)));
   }
 
-  SOFTLEAP_INLINE static u16 round(float value, u32 dither) {
-    const u32 magnitude = bits_of(value) & 0x7FFFFFFFu;
+  template <class F, class I>
+  SOFTLEAP_INLINE static I round(F value, I dither) {
+    const I size = to_bits(value) & I(kMagnitude);
     // Adding the least normal number lines a subnormal's bits up with the fraction's.
-    const u32 subnormal = bits_of(float_of(magnitude) + 0x1p-14f) - kLeastNormal;
-    const u32 aligned = magnitude < kLeastNormal ? subnormal : magnitude - kRebias;
-    const u32 rounded = (aligned + (dither >> 19)) >> 13;
-    const u32 finite = rounded < kInfinity ? rounded : kInfinity;
-    return static_cast<u16>((value == value ? finite : 0x7E00u) | (bits_of(value) >> 16 & 0x8000u));
+    const I subnormal = to_bits(from_bits(size) + F(0x1p-14f)) - I(kLeastNormal);
+    const I aligned = select(size < I(kLeastNormal), subnormal, size - I(kRebias));
+    const I rounded = min(aligned + (dither >> 3), I(kInfinity));
+    return select(size > I(0x7F800000), I(0x7E00 << 13), rounded) << 3 |
+           (to_bits(value) & I(~kMagnitude));
   }
 };
 

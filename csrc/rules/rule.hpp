@@ -1,7 +1,7 @@
 // What every rule shares. A rule is the mathematics of one element, templated on a value type V
 // (a SIMD batch or a GPU scalar). A driver defines these before it includes the rules:
 //
-//   SOFTLEAP_INLINE, abs, sqrt, min, max, select, fma, copysign, log2, exp2, log1p,
+//   SOFTLEAP_INLINE, abs, sqrt, min, max, select, fma, copysign, log2, exp2_of_product, log1p,
 //   splat<V>(double), to_float, to_bits, from_bits, multiply_low_words and quarter_turns.
 //
 // `min` and `max` may drop a NaN; rules keep NaNs alive by other means.
@@ -22,9 +22,12 @@ enum class Noise { kNone, kNormal, kUniform };
 struct Rule {
   static constexpr int kSums = 0;
   static constexpr unsigned kOptional = 0;
+  // Operands that are often bfloat16 while the rest are not. If there are any, the CPU has extra
+  // loops for that case and for all operands being bfloat16.
+  static constexpr unsigned kOftenNarrow = 0;
   static constexpr Noise kNoise = Noise::kNone;
   // A long dependency chain can be cut into stages, which the CPU runs one at a time over a
-  // block. Stages pass on a value in `carry`, and only the last may set an operand.
+  // block. Stages pass on a value in `carry`, and only the last may set an operand, once.
   static constexpr int kStages = 1;
 
   SOFTLEAP_INLINE bool needs_early_stages() const { return true; }

@@ -153,7 +153,7 @@ class _Launch:
         declined = _native.run(
             self.rule.index,
             [list(column) for column in zip(*batch.values(), strict=True)],
-            self.settings[chosen],
+            np.ascontiguousarray(self.settings[chosen]),
             self.chains,
             self.seed,
             [self.steps[i] for i in chosen],

@@ -41,8 +41,8 @@ class CostTrack(NamedTuple):
         if seen >= _SETTLE:
             lowest = min(lowest, smoothed)
         if smoothed < start:
-            # The jitter gives a scale to a cost that starts at zero.
-            size = max(abs(start), abs(smoothed), _SETTLE * jitter * (start * smoothed <= 0))
+            # The jitter keeps noise around a cost of zero from looking like a whole fall.
+            size = max(abs(start), abs(smoothed), 5 * jitter)
             progress = max(progress, min(1.0, (start - smoothed) / size))
         return CostTrack(seen, smoothed, jitter, start, lowest, progress)
 

@@ -49,7 +49,7 @@ def run_segment(
 
         terms = rule.reference(*map(values.get, range(len(dense))), **arguments)
 
-        if sums is not None:
+        if terms and sums is not None:
             sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
         for k, target in stored.items():
             if k not in rule.written or target is values[k]:
