@@ -13,6 +13,7 @@ from torch.utils import data as td
 from known_draws import jittered_posterior, plain_outputs
 from softleap import SpikeSlab
 from softleap.inference import ensemble, memory
+from softleap.inference.metrics import classification_metrics
 from softleap.inference.prediction import mixture_quantile
 
 X = torch.randn(90, 4, generator=torch.Generator().manual_seed(0))
@@ -61,6 +62,7 @@ def test_categorical(any_path, softmax):
         "specificity": (tables[:, 0, 0] / tables[:, 0].sum(1)).mean(),
     }
     assert post.evaluate((X, CLASSES)) == pytest.approx(expected, abs=1e-5)
+    assert classification_metrics(mean, CLASSES) == pytest.approx(expected, abs=1e-5)
 
 
 def test_bernoulli(any_path):
@@ -196,7 +198,12 @@ def test_refusals(post):
         post.predict(X).interval(90)
 
 
-def test_an_interval_is_never_of_other_inputs_than_its_mean(post):
+def test_an_interval_is_never_of_other_inputs_than_its_mean(post, monkeypatch):
+    x = X.clone()
+    p = post.predict(x)
+    x.neg_()
+    assert_close(p.interval(), post.predict(X).interval())
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 4000)  # too little to remember the outputs
     x = X.clone()
     p = post.predict(x)
     x.neg_()

@@ -55,7 +55,9 @@ def assert_draws_map_back(model, problem):
     store.append(0, weights)
     plain = copy.deepcopy(model)
     plain.load_state_dict(store.draw(0, 0), strict=False)
-    torch.testing.assert_close(problem.units.standardise(plain(X)), problem.forward(weights, (X,)))
+    torch.testing.assert_close(
+        problem.rescaling.units.standardise(plain(X)), problem.forward(weights, (X,))
+    )
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -123,7 +125,7 @@ def test_a_trained_model_keeps_its_predictions():
     model[2].bias += OFFSET
     y = model(X) + 0.01 * SCALE * torch.randn(60, 2)
     problem = Problem(model.requires_grad_(), (X, y), "gaussian")
-    torch.testing.assert_close(problem.model(X), problem.units.standardise(model(X)))
+    torch.testing.assert_close(problem.model(X), problem.rescaling.units.standardise(model(X)))
 
 
 def test_float64_targets_are_centred_before_they_are_rounded():

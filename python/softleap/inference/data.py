@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from torch import Tensor
 from softleap.inference import memory
 from softleap.inference.likelihoods import Gaussian, Likelihood
 from softleap.inference.models import InputForm, Inputs
+from softleap.inference.rescaling import Rescaling
 from softleap.inference.sources import Columns, Fields, Rows, Source, slices
-from softleap.inference.units import Units
 
 Batch = tuple[Inputs, Tensor]
 
@@ -36,15 +36,15 @@ class Intake:
     inputs: InputForm
     likelihood: Likelihood
     dtype: torch.dtype
-    units: Units | None = None
+    rescaling: Rescaling = field(default_factory=Rescaling)
 
     def __call__(self, fields: Fields) -> Batch:
-        if self.units is None:
+        if self.rescaling.units is None:
             targets = self.likelihood.targets(fields[-1], self.dtype)
         else:  # in float64, or a large offset would round the signal away
             exact = self.likelihood.targets(fields[-1], torch.float64)
-            targets = self.units.standardise(exact).to(self.dtype)
-        return self.inputs(fields[:-1]), targets.to(self.inputs.device)
+            targets = self.rescaling.units.standardise(exact).to(self.dtype)
+        return self.rescaling.inputs(self.inputs(fields[:-1])), targets.to(self.inputs.device)
 
 
 def scan(source: Source, intake: Intake, rows: int) -> tuple[Tensor, Tensor]:
@@ -78,7 +78,7 @@ class Data:
             self._chunks = self._shuffled(chunk_rows, seed=0)
         self.resident: list[Batch] | None = None
         if isinstance(source, Columns) and not intake.inputs.overwritten:
-            size = sum(field.numel() for field in source.fields) * intake.dtype.itemsize
+            size = sum(f.numel() for f in source.fields) * intake.dtype.itemsize
             if size <= memory.HELD_DATA_BYTES:
                 inputs, targets = intake(source.fields)
                 fields = (*inputs, targets)

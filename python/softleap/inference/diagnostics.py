@@ -78,22 +78,22 @@ def plainly_mixed(predictions: Tensor) -> bool:
     return bool(((between < min(pieces.shape[1] / (2 * _ESS_LIMIT), 0.05)) & alike).all())
 
 
-def _mixing_trouble(record: Record, predictions: Tensor, found: Convergence) -> list[str]:
+def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
     chains, draws, _ = predictions.shape
     who = "The chains disagree" if chains > 1 else "The chain drifts"
     if record.method == "minibatch":
-        if (
-            draws >= _MINIBATCH_MIN_DRAWS
-            and chains > 1
-            and found.median_rhat > _MINIBATCH_RHAT_LIMIT
-        ):
+        comparable = chains > 1 and draws >= _MINIBATCH_MIN_DRAWS
+        if comparable and (rhat := convergence(predictions).median_rhat) > _MINIBATCH_RHAT_LIMIT:
             return [
-                f"{who} about their predictions (median R-hat {found.median_rhat:.2f}): read them "
-                "as an ensemble, not as samples of one distribution. More epochs may help."
+                f"{who} about their predictions (median R-hat {rhat:.2f}): read them as an "
+                "ensemble, not as samples of one distribution. More epochs may help."
             ]
         return []
     if draws < MIN_DRAWS:
         return [f"With {draws} draws per chain there is no telling whether the chains have mixed."]
+    if plainly_mixed(predictions):
+        return []
+    found = convergence(predictions)
     if found.rhat > _RHAT_LIMIT:
         return [
             f"{who}: R-hat of the predictions reaches {found.rhat:.2f}, and should be under "
@@ -108,8 +108,8 @@ def _mixing_trouble(record: Record, predictions: Tensor, found: Convergence) -> 
     return []
 
 
-def trouble(record: Record, predictions: Tensor, found: Convergence | None) -> list[str]:
-    """What is wrong, in plain words. ``found`` is None if the chains have plainly mixed."""
+def trouble(record: Record, predictions: Tensor) -> list[str]:
+    """What is wrong, in plain words."""
     chains, draws, _ = predictions.shape
     messages = list(record.warnings)
     if record.interrupted:
@@ -129,4 +129,4 @@ def trouble(record: Record, predictions: Tensor, found: Convergence | None) -> l
             f"{divergent} transitions diverged, so the chains may have missed a narrow part of "
             "the posterior. Standardise the inputs, or fix the prior's scale."
         )
-    return messages + ([] if found is None else _mixing_trouble(record, predictions, found))
+    return messages + _mixing_trouble(record, predictions)

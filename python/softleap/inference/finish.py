@@ -33,7 +33,7 @@ def _statistics(
     live = batchnorm.statistics(problem.batch_norms)
     slots = {name: Slot(tuple(value.shape)) for name, value in live.items()}
     store = DrawStore(slots, chains, draws, problem.dtype)
-    inputs = problem.subset[0]
+    inputs = problem.user_inputs
     parts = sources.slices(len(inputs[0]), problem.chunk_rows)
     chunks = [tuple(x[part] for x in inputs) for part in parts]
     for chain in range(chains if live else 0):
@@ -116,7 +116,7 @@ def finish(problem: Problem, run: Run, seed: int) -> Contents:
 
     mean_statistics = _statistics(problem, 1, chains, mean)
     store.attach(_statistics(problem, length, chains, store.draw))
-    inputs = problem.subset[0]
+    inputs = problem.user_inputs
     ensemble = Ensemble(model, store, [x.ndim for x in inputs])
 
     sample = sources.Columns(tuple(field[:_SCORED_ROWS] for field in problem.subset_fields))

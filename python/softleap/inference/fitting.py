@@ -21,7 +21,7 @@ from softleap.inference.sampled import PriorChoice
 from softleap.inference.seeding import seeded
 
 # Multiply-adds of one forward pass over the data, up to which "auto" samples exactly.
-EXACT_COST_LIMIT = 3e7
+EXACT_COST_LIMIT = 3e6
 _MAX_SEED = 2**63 - 1
 
 
@@ -103,11 +103,6 @@ def fit(
             raise KeyboardInterrupt("fit was interrupted before its first draw")
         contents = finish(problem, run, options.seed)
 
-    predictions = contents.monitors.predictions
-    skip = diagnostics.plainly_mixed(predictions) or (
-        method == "minibatch" and len(predictions) == 1
-    )
-    found = None if skip else diagnostics.convergence(predictions)
-    for message in diagnostics.trouble(contents.record, predictions, found):
+    for message in diagnostics.trouble(contents.record, contents.monitors.predictions):
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
     return Posterior(contents)

@@ -141,6 +141,14 @@ def _class_metrics(sums: Sums, count: int) -> Evaluation:
     return Evaluation({name: float(value) for name, value in metrics.items()}, reliability)
 
 
+def classification_metrics(probabilities: Tensor, labels: Tensor) -> dict[str, float]:
+    """What ``Posterior.evaluate`` reports, for any classifier's ``(rows, classes)``."""
+    likelihood = Categorical(tuple(probabilities.shape[1:]), probabilities=True)
+    y = likelihood.targets(labels, probabilities.dtype)
+    sums = _class_sums(likelihood, [Group(probabilities.detach()[None], None)], y)
+    return _class_metrics(sums, y.numel()).metrics
+
+
 def _gaussian_sums(groups: Iterable[Group], y: Tensor) -> Sums:
     pooled, moments, below = _LogMeanExp(), Moments(), torch.zeros(())
     for group in groups:

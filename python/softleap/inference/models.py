@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from softleap.optim.hyperparameters import fan_in_scale
+
 Inputs = tuple[Tensor, ...]
+
+PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -112,7 +116,9 @@ def find_input_form(
 class Footprint(TorchFunctionMode):
     """Watches a forward pass: the bytes it makes, and the order in which it reads tensors."""
 
-    made_bytes: int = 0
+    first_input: Tensor
+    made_bytes: int
+    input_readers: dict[int, int] = field(default_factory=dict)  # id of weight to id of bias
     last_use: dict[int, int] = field(default_factory=dict)
     calls: int = 0
 
@@ -126,6 +132,8 @@ class Footprint(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         made = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
         self.made_bytes += sum(t.numel() * t.element_size() for t in made if t._base is None)
+        if func is nn.functional.linear and len(args) == 3 and args[0] is self.first_input:
+            self.input_readers[id(args[1])] = id(args[2])
         if made:
             self.calls += 1
             self.last_use.update({id(given): self.calls for given in tree_leaves((args, kwargs))})
@@ -134,7 +142,7 @@ class Footprint(TorchFunctionMode):
 
 def watch(model: nn.Module, inputs: Inputs) -> Footprint:
     given = tuple(x.clone() for x in inputs)
-    footprint = Footprint(made_bytes=sum(x.nbytes for x in inputs))
+    footprint = Footprint(given[0], sum(x.nbytes for x in inputs))
     with torch.no_grad(), footprint:
         model(*given)
     return footprint
@@ -155,13 +163,19 @@ def row_cost(model: nn.Module, inputs: Inputs) -> float:
     return max(counted, recurrent * steps, sum(x[0].numel() for x in inputs))
 
 
+def perturb(parameters: Iterable[Tensor], spread: float) -> None:
+    """Add noise in fan-in units. Layers that start at zero would hide what feeds them."""
+    for p in parameters:
+        if p.is_floating_point():
+            p.add_(torch.randn_like(p), alpha=spread * fan_in_scale(p.shape))
+
+
 def outputs_at_random_weights(model: nn.Module, inputs: Inputs) -> Iterator[Tensor]:
     """Outputs under ever larger changes of the weights: what holds for all is built in."""
-    parameters = [p for p in model.parameters() if p.is_floating_point() and p.numel()]
+    parameters = list(model.parameters())
     for spread in (1.0, 1.0, 3.0, 3.0, 10.0, 10.0, 30.0, 30.0):
         with restoring(parameters):
-            for p in parameters:
-                p.add_(torch.randn_like(p), alpha=spread * (p[0].numel() if p.ndim else 1) ** -0.5)
+            perturb(parameters, spread)
             output = model(*(x.clone() for x in inputs))
             output = output.clone()
         yield output

@@ -178,9 +178,7 @@ class Posterior:
             zeros={name: store.zero_share(name) for name in record.priors},
             priors=record.priors,
             settings={**record.settings, "seed": record.seed},
-            warnings=diagnostics.trouble(
-                record, self._contents.monitors.predictions, self._convergence
-            ),
+            warnings=diagnostics.trouble(record, self._contents.monitors.predictions),
         )
 
     def plot(self, data: Any = None, *, path: str | os.PathLike[str] | None = None) -> Figure:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import NormalDist
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import Tensor
 from softleap.inference import memory, sources
 from softleap.inference.ensemble import Block, Ensemble, Group
 from softleap.inference.likelihoods import Bernoulli, Categorical, Likelihood
+
+_CACHED_BYTES = 1 << 20  # quantiles take many passes, so their values should stay in the cache
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def _classify(likelihood: Categorical | Bernoulli, groups: Iterable[Group]) -> l
 def _regress(groups: Iterable[Group]) -> list[Tensor]:
     moments, noises = Moments(), []
     for group in groups:
-        moments.add(_one_tensor(group.output))
+        moments.add(group.output)
         noises += [] if group.noise is None else [group.noise]
     spread = moments.variance.sqrt()
     if not noises:
@@ -151,44 +154,68 @@ def _sample_quantiles(values: Tensor, shares: list[float]) -> Tensor:
     return torch.stack(ends).to(values.device)
 
 
-def _block_quantiles(
-    ensemble: Ensemble, likelihood: Likelihood, block: Block, shares: list[float]
-) -> tuple[Tensor, Tensor]:
-    """The quantiles and the mean."""
-    groups = list(ensemble.groups(block))
+def _values(likelihood: Likelihood, groups: list[Group]) -> tuple[Tensor, Tensor | None]:
+    """What is predicted at every draw, and the noise around it."""
     values = torch.cat([group.output for group in groups])
     if isinstance(likelihood, Categorical):
         values = likelihood.logits(values).softmax(likelihood.class_dim + 1)
     elif isinstance(likelihood, Bernoulli):
         values = likelihood.logits(values).sigmoid()
     noises = [group.noise for group in groups if group.noise is not None]
-    if not noises:
-        return _sample_quantiles(values, shares), values.mean(0)
-    noise = torch.cat(noises)
-    return torch.stack([mixture_quantile(values, noise, s) for s in shares]), values.mean(0)
+    return values, torch.cat(noises) if noises else None
+
+
+def _quantiles(values: Tensor, noise: Tensor | None, shares: list[float]) -> Tensor:
+    ends = []
+    for part in values.split(max(1, _CACHED_BYTES // values[:, 0].nbytes), dim=1):
+        if noise is None:
+            ends.append(_sample_quantiles(part, shares))
+        else:
+            ends.append(torch.stack([mixture_quantile(part, noise, share) for share in shares]))
+    return torch.cat(ends, dim=1)
+
+
+class _Outputs:
+    """The outputs of a prediction, block by block: remembered if small, and otherwise redone."""
+
+    def __init__(self, ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) -> None:
+        self._ensemble, self._likelihood, self._source = ensemble, likelihood, source
+        self._kept: list[list[Group]] | None = []
+        self._kept_bytes = 0
+
+    def first_pass(self, block: Block) -> Iterator[Group]:
+        if self._kept is not None:
+            self._kept.append([])
+        for group in self._ensemble.groups(block):
+            self._kept_bytes += _one_tensor(group.output).nbytes
+            if self._kept is not None and self._kept_bytes <= memory.CHUNK_BYTES:
+                self._kept[-1].append(group)
+            else:
+                self._kept = None
+            yield group
+
+    def quantiles(self, mean: Tensor, shares: list[float]) -> Tensor:
+        rows = max(1, memory.CHUNK_BYTES // (self._ensemble.size * mean[0].nbytes))
+        redone = (list(self._ensemble.groups(b)) for b in self._ensemble.blocks(self._source, rows))
+        ends, means = [], []
+        for groups in self._kept or redone:
+            values, noise = _values(self._likelihood, groups)
+            ends.append(_quantiles(values, noise, shares))
+            means.append(values.mean(0))
+        if (torch.cat(means) - mean).abs().max() > 1e-3 * mean.abs().max():
+            raise RuntimeError("the inputs have changed since predict was called: call it again")
+        return torch.cat(ends, dim=1)
 
 
 def predict(ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) -> Prediction:
+    outputs = _Outputs(ensemble, likelihood, source)
     parts = [
-        _classify(likelihood, ensemble.groups(block))
+        _classify(likelihood, outputs.first_pass(block))
         if isinstance(likelihood, (Categorical, Bernoulli))
-        else _regress(ensemble.groups(block))
+        else _regress(outputs.first_pass(block))
         for block in ensemble.blocks(source)
     ]
     mean, std, epistemic_std, *entropies = (torch.cat(part) for part in zip(*parts, strict=True))
-    expected = mean.clone()
-
-    def quantiles(shares: list[float]) -> Tensor:
-        """Runs the model again, since all outputs of all draws need not fit in memory."""
-        rows = max(1, memory.CHUNK_BYTES // 4 // (ensemble.size * expected[0].nbytes))
-        results = [
-            _block_quantiles(ensemble, likelihood, block, shares)
-            for block in ensemble.blocks(source, rows)
-        ]
-        again = torch.cat([mean for _, mean in results])
-        if (again - expected).abs().max() > 1e-3 * expected.abs().max():
-            raise RuntimeError("the inputs have changed since predict was called: call it again")
-        return torch.cat([ends for ends, _ in results], dim=1)
-
     entropy, information = entropies or (None, None)
+    quantiles = partial(outputs.quantiles, mean.clone())
     return Prediction(mean, std, epistemic_std, entropy, information, quantiles)

@@ -16,9 +16,10 @@ from softleap.inference import batchnorm, memory, models, sources
 from softleap.inference.data import Batch, Data, Intake, digest, require_finite, scan
 from softleap.inference.likelihoods import Gaussian, Loss, choose_likelihood
 from softleap.inference.models import Inputs
+from softleap.inference.rescaling import choose_rescaling, set_start
 from softleap.inference.sampled import PriorChoice, Sampled, choose_priors
 from softleap.inference.store import NOISE, DrawStore, Slot, draw_bytes
-from softleap.inference.units import Units, find_units, set_start
+from softleap.inference.units import Units
 from softleap.optim.hyperparameters import draw_noise
 from softleap.priors import SpikeSlab
 
@@ -26,7 +27,6 @@ __all__ = ["Problem", "Sampled"]
 
 Noise = float | Sequence[float] | Tensor | NDArray[Any]
 
-_PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
 _SUBSET_ROWS = 2048
 # InvGamma(1, this * variance of the targets): weak enough for noise of 0.1% of their spread.
 _NOISE_PRIOR_SHARE = 1e-6
@@ -54,7 +54,7 @@ class Problem:
         self.size = len(self._source)
 
         order = torch.randperm(self.size, generator=torch.Generator().manual_seed(0))
-        probe = sources.read_once(self._source, order[:_PROBE_ROWS])
+        probe = sources.read_once(self._source, order[: models.PROBE_ROWS])
         if len(probe) < 2:
             raise ValueError("the data has no targets: give (X, y), or a Dataset of such pairs")
         form, output = models.find_input_form(self.model, probe[:-1], self.dtype, self.device)
@@ -70,8 +70,7 @@ class Problem:
             if isinstance(layer, _BatchNorm)
         )
 
-        footprint = models.watch(self.model, inputs)
-        self.row_bytes = footprint.made_bytes / len(inputs[0])
+        self.row_bytes = models.watch(self.model, inputs).made_bytes / len(inputs[0])
         self.row_cost = models.row_cost(self.model, inputs)
         self.chunk_rows = memory.chunk_rows(self.row_bytes, self.device, self.batch_statistics)
         self._refuse_non_finite(probe)
@@ -88,22 +87,22 @@ class Problem:
         subset_rows = max(min(_SUBSET_ROWS, 4 * memory.CHUNK_BYTES // max(input_bytes, 1)), 64)
         self.subset_fields = sources.read_once(self._source, order[:subset_rows])
 
-        self.units: Units | None = None
+        self.user_inputs = form(self.subset_fields[:-1])
+
+        self.set_mode(dropout=False)
+        self.rescaling = choose_rescaling(
+            self.model, self.sampled, self.likelihood, self.user_inputs, (mean, variance)
+        )
+        self._intake = replace(self._intake, rescaling=self.rescaling)
+        self.subset = self._intake(self.subset_fields)
+        *x, y = (part[: self.chunk_rows] for part in (*self.user_inputs, self.subset[1]))
+        set_start(self.model, self.rescaling, self.likelihood, tuple(x), y)
+
         self.noise: Tensor | None = None
         self.infers_noise = False
-        if isinstance(self.likelihood, Gaussian):
-            last_first = sorted(self.sampled, key=lambda s: footprint.last_use.get(id(s.value), 0))
-            self._standardise(self.likelihood, inputs, last_first[::-1], mean, variance)
-            self._set_noise(noise, variance)
-            if (mean.abs() * torch.finfo(self.dtype).eps > 0.01 * variance.sqrt())[
-                variance > 0
-            ].any():
-                self.notes.append(
-                    f"The targets vary too little around their mean for {self.dtype} outputs to "
-                    "resolve. Subtract the mean, or pass model.double()."
-                )
-        self.subset = self._intake(self.subset_fields)
-        self.set_mode(dropout=False)
+        if (units := self.rescaling.units) is not None:
+            self.sampled = [units.convert_prior(s) for s in self.sampled]
+            self._set_noise(noise, units, mean, variance)
         self._data = Data(self._source, self._intake, self.chunk_rows, self.batch_statistics)
         self._starting_digest = digest(models.tensors_of(self.model).values())
 
@@ -121,28 +120,7 @@ class Problem:
                         field, "targets" if field is fields[-1] else "inputs", part.start
                     )
 
-    def _standardise(
-        self,
-        likelihood: Gaussian,
-        inputs: Inputs,
-        last_first: list[Sampled],
-        mean: Tensor,
-        variance: Tensor,
-    ) -> None:
-        def table(given: Inputs) -> Tensor:
-            output: Tensor = self.model(*(x.clone() for x in given))
-            return output.reshape(-1, likelihood.columns)
-
-        batchnorm.use_batch_statistics(self.batch_norms.values(), on=True)
-        self.units = find_units(lambda: table(inputs), last_first, mean, variance)
-        self._intake = replace(self._intake, units=self.units)
-        x, y = self._intake(tuple(field[: self.chunk_rows] for field in self.subset_fields))
-        set_start(lambda: table(x), y.reshape(-1, likelihood.columns), self.sampled, self.units)
-        self.sampled = [self.units.convert_prior(s) for s in self.sampled]
-        self.noise_count = self.size * y[0].numel() // likelihood.columns
-
-    def _set_noise(self, given: Noise | None, variance: Tensor) -> None:
-        assert self.units is not None
+    def _set_noise(self, given: Noise | None, units: Units, mean: Tensor, variance: Tensor) -> None:
         self.infers_noise = given is None
         if given is None and not variance.all():
             raise ValueError(
@@ -154,8 +132,15 @@ class Problem:
                 f"noise must be a positive number, or one for each of the {len(variance)} target "
                 f"columns, not {given!r}"
             )
-        self.noise = (sigma.detach().cpu().flatten() / self.units.scale).to(self.device, self.dtype)
-        self.noise_prior = 1.0, (_NOISE_PRIOR_SHARE * variance / self.units.scale**2).numpy()
+        self.noise = (sigma.detach().cpu().flatten() / units.scale).to(self.device, self.dtype)
+        self.noise_prior = 1.0, (_NOISE_PRIOR_SHARE * variance / units.scale**2).numpy()
+        self.noise_count = self.size * self.subset[1][0].numel() // len(variance)
+        rounding = mean.abs() * torch.finfo(self.dtype).eps
+        if ((rounding > 0.01 * variance.sqrt()) & (variance > 0)).any():
+            self.notes.append(
+                f"The targets vary too little around their mean for {self.dtype} outputs to "
+                "resolve. Subtract the mean, or pass model.double()."
+            )
 
     def set_mode(self, *, dropout: bool) -> None:
         self.model.train(dropout)
@@ -240,9 +225,15 @@ class Problem:
 
     def new_store(self, chains: int, draws: int, zeros: float = 0.0) -> DrawStore:
         """Room for the draws, or a MemoryError. ``zeros`` is their expected share."""
-        return DrawStore(
-            self.slots, chains, draws, self.dtype, zeros=zeros, units=self.units, noise=self.noise
-        )
+        return DrawStore(self.slots, chains, draws, self.dtype, zeros=zeros, convert=self._to_user)
+
+    def _to_user(self, weights: list[Tensor], noise: Tensor | None) -> list[Tensor]:
+        named = dict(zip(self.user_priors, weights, strict=True))
+        values = list(self.rescaling.to_user(named).values())
+        if self.rescaling.units is None:
+            return values
+        sigma = torch.as_tensor(self.noise if noise is None else noise).detach().cpu()
+        return [*values, (sigma * self.rescaling.units.scale).expand(len(weights[0]), -1)]
 
     def affordable_draws(self, chains: int, wanted: int, zeros: float = 0.0) -> int:
         each = chains * draw_bytes(self.slots, self.dtype, zeros)

@@ -25,6 +25,15 @@ class Sampled:
     prior: Prior
     hyper_scale: float
 
+    @property
+    def has_fixed_scale(self) -> bool:
+        return getattr(self.prior, "scale", None) is not None
+
+    @property
+    def may_shift(self) -> bool:
+        """A spike or a scale that the user chose is centred on the user's zero."""
+        return not self.has_fixed_scale and not isinstance(self.prior, SpikeSlab)
+
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     found = {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel()}

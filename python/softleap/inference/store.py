@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from softleap.inference import memory
-from softleap.inference.units import Units
 
 Array = NDArray[Any]
+Convert = Callable[[list[Tensor], Tensor | None], list[Tensor]]  # to a tensor for each slot
 NOISE = "/noise"  # stored like a parameter, under a name that no parameter has
 _BLOCK_VALUES = 1 << 20
 
@@ -115,8 +115,7 @@ class DrawStore:
         dtype: torch.dtype,
         *,
         zeros: float = 0.0,
-        units: Units | None = None,
-        noise: Tensor | None = None,
+        convert: Convert = lambda weights, noise: weights,
     ) -> None:
         memory.require(
             chains * draws * draw_bytes(slots, dtype, zeros),
@@ -125,7 +124,7 @@ class DrawStore:
         )
         self.slots, self.capacity, self.dtype = dict(slots), draws, dtype
         self.counts = [0] * chains
-        self._units, self._noise = units, noise
+        self._convert = convert
         array_type = torch.empty(0, dtype=dtype).numpy().dtype
         self._columns = {
             name: (_Sparse if slot.sparse else _Dense)(chains, draws, slot.size, array_type)
@@ -141,12 +140,7 @@ class DrawStore:
         start, count = self.counts[chain], len(weights[0])
         if start + count > self.capacity:
             raise IndexError(f"chain {chain} has room for only {self.capacity} draws")
-        blocks = [w.detach() for w in weights]
-        if self._units is not None:
-            blocks = list(map(self._units.to_user, self.slots, blocks))
-            if self._noise is not None:
-                sigma = torch.as_tensor(self._noise if noise is None else noise).detach().cpu()
-                blocks.append((sigma * self._units.scale).expand(count, -1))
+        blocks = self._convert([w.detach() for w in weights], noise)
         for (name, column), block in zip(self._columns.items(), blocks, strict=True):
             values = block.to("cpu", self.dtype).numpy()
             column.put(chain, start, values.reshape(count, self.slots[name].size))

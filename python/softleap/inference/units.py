@@ -8,7 +8,7 @@ whatever it is made of: several output layers, a skip connection, a bare ``x @ s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from softleap.inference.models import restoring
 from softleap.inference.sampled import Sampled
-from softleap.priors import SpikeSlab
 
 Forward = Callable[[], Tensor]  # the model's output on some fixed rows, as (values, columns)
 
@@ -39,27 +38,20 @@ class Units:
     def standardise(self, targets: Tensor) -> Tensor:
         return (targets - self.offset.to(targets.device)) / self.scale.to(targets.device)
 
-    def to_user(self, name: str, value: Tensor) -> Tensor:
-        if name not in self.head:
-            return value
-        scale, shift = self.head[name]
-        return (value.cpu() * scale + shift).to(value.dtype)
+    def to_user(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The head, in float64 on the CPU. It may have a leading draw dimension."""
+        return {n: weights[n].cpu() * scale + shift for n, (scale, shift) in self.head.items()}
 
-    def to_internal(self, name: str, value: Tensor) -> Tensor:
-        scale, shift = self.head[name]
-        return ((value.cpu() - shift) / scale).to(value)
+    def to_internal(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {n: (weights[n].cpu() - shift) / scale for n, (scale, shift) in self.head.items()}
 
     def convert_prior(self, sampled: Sampled) -> Sampled:
         """A scale that the user fixed is in the user's units."""
-        if sampled.name not in self.head or not _has_fixed_scale(sampled):
+        if sampled.name not in self.head or not sampled.has_fixed_scale:
             return sampled
         plain = sampled.prior.to_plain()
         changes = {"scale": plain["scale"] / float(self.scale[0])}
         return replace(sampled, prior=replace(sampled.prior, **changes))
-
-
-def _has_fixed_scale(sampled: Sampled) -> bool:
-    return getattr(sampled.prior, "scale", None) is not None
 
 
 def _output_at(forward: Forward, head: Sequence[Sampled], values: Sequence[Tensor]) -> Tensor:
@@ -113,16 +105,19 @@ def _find_head(forward: Forward, last_first: Sequence[Sampled]) -> list[Sampled]
 
 def _find_columns(forward: Forward, head: Sequence[Sampled]) -> list[Tensor] | None:
     """For each head tensor, the output column that its elements feed, ready to broadcast."""
-    values = [s.value for s in head]
-    with torch.enable_grad():
-        output = forward()
-        weights = torch.randn_like(output)
-        numbers = torch.arange(output.shape[1], device=output.device)
-        # An element that feeds only column k has the second gradient k times the first.
-        plain, numbered = (
-            torch.autograd.grad(output, values, w, retain_graph=True, materialize_grads=True)
-            for w in (weights, weights * numbers)
-        )
+    values, point = [s.value for s in head], _random(head)
+    plain, numbered = ([torch.zeros_like(value) for value in values] for _ in range(2))
+    for sign in (1, -1):  # a final ReLU passes each column at one of the two
+        with restoring(values):
+            torch._foreach_copy_(values, [sign * p for p in point])
+            with torch.enable_grad():
+                output = forward()
+            weights = torch.randn_like(output)
+            numbers = torch.arange(output.shape[1], device=output.device)
+            # An element that feeds only column k has the second gradient k times the first.
+            for totals, w in ((plain, weights), (numbered, weights * numbers)):
+                grads = torch.autograd.grad(output, values, w, True, materialize_grads=True)
+                torch._foreach_add_(totals, grads)
     found = []
     for first, second in zip(plain, numbered, strict=True):
         for kept in range(max(first.ndim, 1)):
@@ -142,8 +137,8 @@ def _find_biases(forward: Forward, head: Sequence[Sampled]) -> set[str]:
     zeros = [torch.zeros_like(s.value) for s in head]
     biases, covered = set(), _output_at(forward, head, zeros)
     for place, sampled in enumerate(head):
-        if isinstance(sampled.prior, SpikeSlab) or _has_fixed_scale(sampled):
-            continue  # the user's prior is centred on zero, and a shift would move it
+        if not sampled.may_shift:
+            continue
         lowered = [zero - int(other == place) for other, zero in enumerate(zeros)]
         added = -_output_at(forward, head, lowered)
         whole = added[:1].round().clamp(0, 1)
@@ -157,20 +152,17 @@ def find_units(
     forward: Forward, last_first: Sequence[Sampled], mean: Tensor, variance: Tensor
 ) -> Units:
     """Units for targets with these moments; the identity if the model cannot absorb any."""
-    with restoring([s.value for s in last_first]):
-        for sampled in last_first:  # layers that start at zero would hide what feeds them
-            sampled.value.add_(torch.randn_like(sampled.value), alpha=0.3 * sampled.hyper_scale)
-        head = _find_head(forward, last_first)
-        if not head:
-            return Units.identity(len(mean))
-        biases = _find_biases(forward, head)
-        columns = _find_columns(forward, head) if len(mean) > 1 else None
+    head = _find_head(forward, last_first)
+    if not head:
+        return Units.identity(len(mean))
+    biases = _find_biases(forward, head)
+    columns = _find_columns(forward, head) if len(mean) > 1 else None
 
     offset = mean if biases else torch.zeros_like(mean)
     if columns is None and len(mean) > 1:
         offset = offset.mean().expand_as(mean)
     spread = variance + (mean - offset).square()
-    if columns is None or any(map(_has_fixed_scale, head)):  # a fixed prior has one scale
+    if columns is None or any(s.has_fixed_scale for s in head):  # a fixed prior has one scale
         spread = spread.mean().expand_as(mean)
     scale = torch.where(spread > 0, spread.sqrt(), 1.0)
     columns = columns or [torch.zeros([1] * s.value.ndim, dtype=torch.long) for s in head]
@@ -179,19 +171,3 @@ def find_units(
         for s, column in zip(head, columns, strict=True)
     }
     return Units(scale, offset, maps)
-
-
-def set_start(forward: Forward, targets: Tensor, sampled: Sequence[Sampled], units: Units) -> None:
-    """Keep a trained model's predictions. Fresh weights have no units, so they stay as they are."""
-    with torch.no_grad():
-        output = forward().double()
-        error = (units.standardise(output) - targets).square().mean()
-        trained = (
-            error < 0.95 * targets.square().mean() and error < (output - targets).square().mean()
-        )
-        size = float(output.square().mean().sqrt())
-        for s in sampled:
-            if s.name in units.head:
-                s.value.copy_(
-                    units.to_internal(s.name, s.value) if trained else s.value / max(size, 1.0)
-                )

@@ -1,0 +1,95 @@
+"""The change from the user's units to the samplers', and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from softleap.inference import models
+from softleap.inference.features import Features, find_features
+from softleap.inference.likelihoods import Gaussian, Likelihood
+from softleap.inference.models import Inputs
+from softleap.inference.sampled import Sampled
+from softleap.inference.units import Units, find_units
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    features: Features | None = None
+    units: Units | None = None  # of Gaussian targets
+
+    def inputs(self, given: Inputs) -> Inputs:
+        return given if self.features is None else (self.features.standardise(given[0]),)
+
+    def to_user(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        converted = dict(weights)
+        for change in (self.features, self.units):
+            converted |= change.to_user(converted) if change else {}
+        return converted
+
+    def to_internal(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        converted = dict(weights)
+        for change in (self.units, self.features):
+            converted |= change.to_internal(converted) if change else {}
+        return converted
+
+
+def _run(model: nn.Module, inputs: Inputs) -> Tensor:
+    output: Tensor = model(*(x.clone() for x in inputs))
+    return output
+
+
+def choose_rescaling(
+    model: nn.Module,
+    sampled: Sequence[Sampled],
+    likelihood: Likelihood,
+    inputs: Inputs,
+    target_moments: tuple[Tensor, Tensor],
+) -> Rescaling:
+    """``inputs`` are a random sample of the data."""
+    probe = tuple(x[: models.PROBE_ROWS] for x in inputs)
+    footprint = models.watch(model, probe)
+    features = find_features(model, sampled, inputs, footprint.input_readers)
+    if not isinstance(likelihood, Gaussian):
+        return Rescaling(features)
+    probe = Rescaling(features).inputs(probe)
+    in_order = sorted(sampled, key=lambda s: footprint.last_use.get(id(s.value), 0))
+    with models.restoring([s.value for s in sampled]):
+        models.perturb([s.value for s in sampled], spread=0.3)
+        units = find_units(
+            lambda: _run(model, probe).reshape(-1, likelihood.columns),
+            in_order[::-1],
+            *target_moments,
+        )
+    return Rescaling(features, units)
+
+
+@torch.no_grad()
+def set_start(
+    model: nn.Module, rescaling: Rescaling, likelihood: Likelihood, inputs: Inputs, targets: Tensor
+) -> None:
+    """Keep a trained model's predictions. Fresh weights have no units, so they stay as they are.
+
+    ``inputs`` are in the user's units and ``targets`` in the samplers'.
+    """
+    if rescaling.features is None and rescaling.units is None:
+        return
+    as_trained, as_fresh = _run(model, inputs), _run(model, rescaling.inputs(inputs))
+    live = dict(model.named_parameters())
+    if isinstance(likelihood, Gaussian):
+        assert rescaling.units is not None
+        error = (rescaling.units.standardise(as_trained) - targets).square().mean()
+        trained = error < (as_fresh - targets).square().mean().minimum(
+            0.95 * targets.square().mean()
+        )
+        if not trained:  # it may have been trained on other targets
+            for name in rescaling.units.head:
+                live[name].div_(as_fresh.square().mean().sqrt().clamp_min(1))
+    else:
+        gain = likelihood.nll(as_fresh, targets) - likelihood.nll(as_trained, targets)
+        trained = gain > 0.1 * len(targets)
+    if trained:
+        models.assign(model, rescaling.to_internal(live))
