@@ -26,9 +26,10 @@ double* sums_pointer(const Table& table, py::handle sums) {
   return reinterpret_cast<double*>(view.data);
 }
 
-std::vector<i64> run(int rule, py::sequence columns, py::buffer settings, int chains, u64 seed,
-                     py::object steps, py::object keys, py::handle sums, int threads) {
-  const Table table(rule, {columns, settings, chains, seed, steps, keys});
+std::vector<i64> run(int rule, py::sequence columns, py::buffer settings, int chains,
+                     int user_operands, u64 seed, py::object steps, py::object keys,
+                     py::handle sums, int threads) {
+  const Table table(rule, {columns, settings, chains, user_operands, seed, steps, keys});
   if (table.declined().empty()) {
     double* out = sums_pointer(table, sums);
     table.advance_counters();

@@ -69,6 +69,7 @@ const Kernel& kernel_at(int rule) {
 Table::Table(int rule, const Request& request, int device_type, int device_index)
     : kernel_(kernel_at(rule)),
       chains_(request.chains),
+      user_operands_(request.user_operands),
       device_type_(device_type),
       device_index_(device_index),
       settings_(request.settings.request()) {
@@ -98,13 +99,22 @@ Table::Table(int rule, const Request& request, int device_type, int device_index
     common.settings = static_cast<const double*>(settings_.ptr) + row * chains_ * settings_stride_;
     const u64 key = keys ? py::cast<u64>(keys[row]) : static_cast<u64>(row);
     if (!read_step(steps ? steps[row] : request.steps.ptr(), common.step) ||
-        !add_row(tensors, common, stream, key)) {
+        !add_row(row, tensors, common, stream, key)) {
       declined_.push_back(row);
     }
   }
-  if (declined_.empty() && rows > 1 && overlap(spans_.data(), spans_.data() + spans_.size())) {
-    declined_.push_back(-1);
+  decline_overlaps();
+}
+
+void Table::decline_overlaps() {
+  Span* const end = spans_.data() + spans_.size();
+  if (!overlap(spans_.data(), end)) return;
+  std::sort(spans_.data(), end, [](const Span& a, const Span& b) { return a.row < b.row; });
+  for (Span *first = spans_.data(), *last = first; first != end; first = last) {
+    while (last != end && last->row == first->row) ++last;
+    if (overlap(first, last)) declined_.push_back(first->row);
   }
+  if (declined_.empty()) declined_.push_back(-1);
 }
 
 bool Table::read_step(PyObject* step, u64& value) {
@@ -113,8 +123,8 @@ bool Table::read_step(PyObject* step, u64& value) {
     return true;
   }
   TensorView view;
-  if (!read_tensor(step, view) || view.device_type != kCpuDevice || view.ndim != 0 ||
-      view.format() != Format::kFloat64) {
+  if (!read_tensor(step, view, Origin::kOwnState) || view.device_type != kCpuDevice ||
+      view.ndim != 0 || view.format() != Format::kFloat64) {
     return false;
   }
   double* counter = reinterpret_cast<double*>(view.data);
@@ -124,14 +134,15 @@ bool Table::read_step(PyObject* step, u64& value) {
   return true;
 }
 
-bool Table::add_row(PyObject* const* tensors, const Segment& common, u64 stream, u64 key) {
+bool Table::add_row(i64 row, PyObject* const* tensors, const Segment& common, u64 stream, u64 key) {
   const int from = chains_ > 1 ? 1 : 0;
   Segment segment = common;
   TensorView views[kMaxOperands];
   for (int k = 0; k < kernel_.operands; ++k) {
     if (tensors[k] == Py_None && (kernel_.optional >> k & 1)) continue;
     TensorView& view = views[k];
-    if (!read_tensor(tensors[k], view) || view.device_type != device_type_ ||
+    const Origin origin = k < user_operands_ ? Origin::kUser : Origin::kOwnState;
+    if (!read_tensor(tensors[k], view, origin) || view.device_type != device_type_ ||
         view.device_index != device_index_) {
       return false;
     }
@@ -146,21 +157,20 @@ bool Table::add_row(PyObject* const* tensors, const Segment& common, u64 stream,
     segment.is_double |= segment.format[k] == Format::kFloat64;
   }
 
-  const size_t first_span = spans_.size();
   for (int chain = 0; chain < chains_; ++chain) {
     for (int k = 0; k < kernel_.operands; ++k) {
       if (segment.format[k] == Format::kAbsent || segment.size == 0) continue;
       const int width = bytes_of(segment.format[k]);
       segment.data[k] = views[k].data + (from == 1 ? chain * views[k].strides[0] * width : 0);
       const auto begin = reinterpret_cast<std::uintptr_t>(segment.data[k]);
-      spans_.push_back({begin, begin + segment.size * width, (kernel_.written >> k & 1) != 0});
+      spans_.push_back({begin, begin + segment.size * width, row, (kernel_.written >> k & 1) != 0});
     }
     segment.noise_key = mix(mix(stream, chain), key);
     segment.rounding_key = mix(mix(0, key), segment.step);
     segments_.push_back(segment);
     segment.settings += settings_stride_;
   }
-  return !overlap(spans_.data() + first_span, spans_.data() + spans_.size());
+  return true;
 }
 
 // Whether anything written shares a byte with anything else.

@@ -14,6 +14,7 @@ struct Request {
   pybind11::sequence columns;  // a list per operand, with a tensor or None per row
   pybind11::buffer settings;   // float64: one set for all, or one per row and chain
   int chains;                  // above 1, the length of every tensor's first dimension
+  int user_operands;           // the operands after these are an optimizer's own state
   u64 seed;
   pybind11::object steps;  // an int, or per row an int or a CPU float64 tensor that counts steps
   pybind11::object keys;   // None, or per row the int that names its parameter
@@ -36,15 +37,17 @@ class Table {
  private:
   struct Span {
     std::uintptr_t begin, end;
+    i64 row;
     bool written;
   };
 
-  bool add_row(PyObject* const* tensors, const Segment& common, u64 stream, u64 key);
+  bool add_row(i64 row, PyObject* const* tensors, const Segment& common, u64 stream, u64 key);
+  void decline_overlaps();
   bool read_step(PyObject* step, u64& value);
   static bool overlap(Span* first, Span* last);
 
   const Kernel& kernel_;
-  const int chains_, device_type_, device_index_;
+  const int chains_, user_operands_, device_type_, device_index_;
   pybind11::buffer_info settings_;
   i64 settings_stride_;
   std::vector<Segment> segments_;

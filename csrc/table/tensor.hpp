@@ -25,11 +25,14 @@ struct TensorView {
 
 constexpr int kCpuDevice = 1;
 
+// An optimizer's own state is not a view, which spares two calls into torch.
+enum class Origin { kUser, kOwnState };
+
 // Imports torch and finds its DLPack exchange table. Call once, before read_tensor.
 void connect_to_torch();
 
 // False unless `object` is a plain real tensor whose elements all lie within its storage.
 // The view is valid until the tensor next changes.
-bool read_tensor(PyObject* object, TensorView& view);
+bool read_tensor(PyObject* object, TensorView& view, Origin origin = Origin::kUser);
 
 }  // namespace softleap

@@ -10,6 +10,7 @@ def run(
     columns: Sequence[Sequence[Tensor | None]],
     settings: array[float] | NDArray[np.float64],
     chains: int,
+    user_operands: int,
     seed: int,
     steps: int | Sequence[int | Tensor],
     keys: Sequence[int] | None,

@@ -24,6 +24,7 @@ Columns: TypeAlias = Sequence[Sequence[Tensor | None]]
 Settings: TypeAlias = "array[float] | NDArray[np.float64]"
 
 BACKENDS = ("auto", "native", "reference")
+_ALL = 99  # more operands than any rule has
 
 if _isa := os.environ.get("SOFTLEAP_ISA"):
     _native.select_isa(_isa.lower())
@@ -50,6 +51,7 @@ def launch(
     settings: Settings,
     *,
     chains: int = 1,
+    user_operands: int = _ALL,
     seed: int = 0,
     step: int | Sequence[int | Tensor] = 0,
     keys: Sequence[int] | None = None,
@@ -65,6 +67,8 @@ def launch(
         settings: float64 values in the order of ``rule.settings``: one set for all, or one for
             each row and chain.
         chains: above 1, the length of every tensor's first dimension.
+        user_operands: the operands after this many are tensors that the caller allocated
+            whole, which need fewer checks.
         seed, step, keys: with the rule, chain and element, they select the noise. ``keys`` names
             each row's parameter (by default, its place). ``step`` may be a list with an entry per
             row, where a 0-dim tensor is a counter: it is advanced, and its new value used.
@@ -78,7 +82,7 @@ def launch(
     if backend != "reference":
         threads = torch.get_num_threads()
         suspects = _native.run(
-            rule.index, columns, settings, chains, seed, step, keys, sums, threads
+            rule.index, columns, settings, chains, user_operands, seed, step, keys, sums, threads
         )
     if suspects:
         rows = len(columns[0])
@@ -155,6 +159,7 @@ class _Launch:
             [list(column) for column in zip(*batch.values(), strict=True)],
             np.ascontiguousarray(self.settings[chosen]),
             self.chains,
+            _ALL,
             self.seed,
             [self.steps[i] for i in chosen],
             [self.keys[i] for i in chosen],

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +52,8 @@ def kernel_step(step: Method) -> Method:
     return cast(Method, wrapper)
 
 
-class Active(NamedTuple):
+@dataclass(slots=True)
+class Active:
     """The parameters that have a gradient, in the order of their groups."""
 
     params: list[Tensor]
@@ -106,7 +108,8 @@ class KernelOptimizer(Optimizer):
 
     @property
     def backend(self) -> str:
-        return cast(str, self.param_groups[0]["backend"])
+        backend: str = self.param_groups[0]["backend"]
+        return backend
 
     def describe(self, key: int) -> str:
         """Names the parameter at place ``key`` among all groups, for an error."""
@@ -137,7 +140,8 @@ class KernelOptimizer(Optimizer):
     # Stepping
 
     def _active(self) -> Active:
-        active = params, grads, states, keys, counts, added = Active([], [], [], [], [], [])
+        params, grads, states, keys, counts = [], [], [], [], []
+        added: list[tuple[Tensor, str]] = []
         all_states = self.state
         key = -1
         for group in self.param_groups:
@@ -156,7 +160,7 @@ class KernelOptimizer(Optimizer):
                 states.append(state)
                 keys.append(key)
             counts.append(len(params) - before)
-        return active
+        return Active(params, grads, states, keys, counts, added)
 
     def _complete_state(self, param: Tensor, group: Group) -> list[tuple[Tensor, str]]:
         state = self.state[param]
@@ -179,6 +183,7 @@ class KernelOptimizer(Optimizer):
                 rule,
                 (active.params, active.grads, *state_columns),
                 settings,
+                user_operands=2,
                 seed=seed,
                 step=[state["step"] for state in active.states],
                 keys=active.keys,

@@ -13,8 +13,16 @@ import torch
 from torch import Tensor
 
 from softleap.kernels import rules
-from softleap.optim.base import Active, Group, KernelOptimizer, Params, kernel_step
-from softleap.optim.order import CostOrder, CostTrack, StagedOrder, order_at, to_plain
+from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
+from softleap.optim.order import (
+    UNSEEN,
+    CostOrder,
+    CostTrack,
+    StagedOrder,
+    order_at,
+    to_plain,
+    track_after,
+)
 from softleap.optim.ranks import Ranks, is_distributed, mean_over
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -24,6 +32,38 @@ _STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
 
 def _is_one_number(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
+def _order_of(group: Group, track: CostTrack) -> float:
+    alpha = group["alpha"]
+    if type(alpha) is float and 0 < alpha <= 1:
+        return alpha
+    if type(alpha) is not tuple:  # set since the group was added
+        alpha = group["alpha"] = to_plain(alpha)
+    return order_at(alpha, track)
+
+
+def _settings_of(group: Group, order: float, count: int) -> array[float]:
+    """The kernel's settings for each of the ``count`` parameters that have a gradient."""
+    beta1, beta2 = group["betas"]
+    row = [
+        group["lr"],
+        beta1,
+        beta2,
+        group["eps"],
+        group["weight_decay"],
+        group["decoupled_weight_decay"],
+        group["maximize"],
+        order,
+        group["delta"],
+        0.0,
+    ]
+    settings = array("d", row) * count
+    if group["adam_moments"]:
+        foreign = set(group["adam_moments"])
+        flags = [i in foreign for i, p in enumerate(group["params"]) if p.grad is not None]
+        settings[len(row) - 1 :: len(row)] = array("d", flags)
+    return settings
 
 
 class IHLAdam(KernelOptimizer):
@@ -80,7 +120,7 @@ class IHLAdam(KernelOptimizer):
             "delta": delta,
             "state_dtype": state_dtype,
             "backend": backend,
-            "cost": tuple(CostTrack()),
+            "cost": UNSEEN,
             "adam_moments": (),  # places in the group whose moments are still in Adam's units
         }
         super().__init__(params, defaults, process_group)
@@ -104,7 +144,7 @@ class IHLAdam(KernelOptimizer):
         self._expects_cost |= isinstance(group["alpha"], CostOrder | StagedOrder)
         group["alpha"] = to_plain(group["alpha"])
         if "params" in group:
-            group["order"] = order_at(group["alpha"], CostTrack(*group["cost"]))
+            group["order"] = order_at(group["alpha"], group["cost"])
 
     def add_param_group(self, param_group: Group) -> None:
         if self.param_groups and isinstance(param_group, dict):
@@ -129,7 +169,8 @@ class IHLAdam(KernelOptimizer):
     def observe(self, loss: Tensor | float) -> None:
         """Gives the order's schedule a cost, for training loops that call a bare ``step()``."""
         track = self._track_after(loss)
-        self._commit(track, self._orders(track))
+        for group in self.param_groups:
+            group["cost"], group["order"] = track, _order_of(group, track)
 
     @kernel_step
     def step(  # type: ignore[override]
@@ -141,68 +182,40 @@ class IHLAdam(KernelOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
-        if loss is None and _is_one_number(returned):  # Adam lets a closure return anything
-            loss = returned
-        track = self._track_after(loss)
-        if self._expects_cost and loss is None:
+            if loss is None and _is_one_number(returned):  # Adam lets a closure return anything
+                loss = returned
+        groups = self.param_groups
+        track = groups[0]["cost"] if loss is None else self._track_after(loss)
+        if loss is None and self._expects_cost:
             self._warn_if_blind(track)
-        orders = self._orders(track)
 
         active = self._active()
-        states = active.states
-        columns = (
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            self._peaks(active),
-        )
-        self._apply(rules.IHL_ADAM, active, columns, self._settings(active, orders))
-        self._commit(track, orders)
-        for group in self.param_groups:
-            if group["adam_moments"]:
-                params = group["params"]
-                group["adam_moments"] = tuple(
-                    i for i in group["adam_moments"] if params[i].grad is None
-                )
+        states, settings, orders = active.states, array("d"), []
+        peaks: list[Tensor | None] = [None] * len(states)
+        first = 0
+        for number, group in enumerate(groups):
+            count = active.counts[number]
+            orders.append(_order_of(group, track))
+            settings += _settings_of(group, orders[-1], count)
+            if group["amsgrad"]:
+                rows = slice(first, first + count)
+                peaks[rows] = [state["max_exp_avg_sq"] for state in states[rows]]
+            first += count
+        exp_avgs = [state["exp_avg"] for state in states]
+        exp_avg_sqs = [state["exp_avg_sq"] for state in states]
+        self._apply(rules.IHL_ADAM, active, (exp_avgs, exp_avg_sqs, peaks), settings)
+
+        # Only now, so that a step that fails changes nothing.
+        for number, group in enumerate(groups):
+            group["cost"], group["order"] = track, orders[number]
+            if foreign := group["adam_moments"]:
+                group["adam_moments"] = tuple(i for i in foreign if group["params"][i].grad is None)
         return returned
 
-    def _peaks(self, active: Active) -> list[Tensor | None]:
-        peaks: list[Tensor | None] = []
-        for group, count in zip(self.param_groups, active.counts, strict=True):
-            if group["amsgrad"]:
-                start = len(peaks)
-                peaks += [state["max_exp_avg_sq"] for state in active.states[start : start + count]]
-            else:
-                peaks += [None] * count
-        return peaks
-
-    def _settings(self, active: Active, orders: list[float]) -> array[float]:
-        settings = array("d")
-        for group, count, order in zip(self.param_groups, active.counts, orders, strict=True):
-            beta1, beta2 = group["betas"]
-            values = (
-                group["lr"],
-                beta1,
-                beta2,
-                group["eps"],
-                group["weight_decay"],
-                group["decoupled_weight_decay"],
-                group["maximize"],
-                order,
-                group["delta"],
-            )
-            if not group["adam_moments"]:
-                settings += array("d", (*values, False)) * count
-                continue
-            foreign = set(group["adam_moments"])
-            for place, param in enumerate(group["params"]):
-                if param.grad is not None:
-                    settings.extend((*values, place in foreign))
-        return settings
-
-    def _track_after(self, loss: Tensor | float | None) -> CostTrack:
+    def _track_after(self, loss: Tensor | float) -> CostTrack:
         first = self.param_groups[0]
-        track = CostTrack(*first["cost"])
-        if loss is None or all(type(group["alpha"]) is float for group in self.param_groups):
+        track: CostTrack = first["cost"]
+        if all(type(group["alpha"]) is float for group in self.param_groups):
             return track
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
@@ -210,28 +223,14 @@ class IHLAdam(KernelOptimizer):
             device = next(p for group in self.param_groups for p in group["params"]).device
             loss = mean_over(self.process_group, loss, device)
         cost = loss.item() if isinstance(loss, Tensor) else float(loss)
-        return track.after(-cost if first["maximize"] else cost)
-
-    def _orders(self, track: CostTrack) -> list[float]:
-        orders = []
-        for group in self.param_groups:
-            alpha = group["alpha"]
-            if type(alpha) is not tuple and not (type(alpha) is float and 0 < alpha <= 1):
-                alpha = group["alpha"] = to_plain(alpha)  # set since the group was added
-            orders.append(order_at(alpha, track))
-        return orders
-
-    def _commit(self, track: CostTrack, orders: list[float]) -> None:
-        cost = tuple(track)
-        for group, order in zip(self.param_groups, orders, strict=True):
-            group["cost"], group["order"] = cost, order
+        return track_after(track, -cost if first["maximize"] else cost)
 
     def _warn_if_blind(self, track: CostTrack) -> None:
         # torch.distributed.checkpoint takes a bare step at lr 0, only to create the state.
         if not any(group["lr"] for group in self.param_groups):
             return
         self._expects_cost = False
-        if track.seen == 0:
+        if tuple(track) == UNSEEN:
             warnings.warn(
                 "IHLAdam's order schedule has seen no cost, so the order stays where it starts: "
                 "call step(loss=loss), step(closure) or observe(loss)",

@@ -10,41 +10,41 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 _SETTLE = 10  # costs averaged into the starting level, before the order may move
 _MEMORY = 20  # costs in the moving average
 
 PlainSchedule: TypeAlias = float | tuple[Any, ...]
 
+# What the schedules know of the cost, as a tuple that any checkpoint can hold:
+#   seen      how many costs there have been
+#   smoothed  their moving average
+#   jitter    the mean distance of a cost from that average
+#   start     the starting level
+#   lowest    the least smoothed cost so far
+#   progress  the largest fall from the start so far, as a share of the cost's size
+CostTrack: TypeAlias = tuple[int, float, float, float, float, float]
+UNSEEN: CostTrack = (0, 0.0, 0.0, 0.0, math.inf, 0.0)
 
-class CostTrack(NamedTuple):
-    """What the schedules know of the cost. Groups keep it as a plain tuple."""
 
-    seen: int = 0
-    smoothed: float = 0.0
-    jitter: float = 0.0  # mean distance of a cost from the smoothed one
-    start: float = 0.0
-    lowest: float = math.inf
-    progress: float = 0.0  # the largest fall from the start so far, as a share of its size
-
-    def after(self, cost: float) -> CostTrack:
-        if not math.isfinite(cost):
-            return self
-        seen, smoothed, jitter, start, lowest, progress = self
-        seen += 1
-        weight = 1 / min(seen, _MEMORY)
-        smoothed += weight * (cost - smoothed)
-        jitter += weight * (abs(cost - smoothed) - jitter)
-        if seen <= _SETTLE:
-            start = smoothed
-        if seen >= _SETTLE:
-            lowest = min(lowest, smoothed)
-        if smoothed < start:
-            # The jitter keeps noise around a cost of zero from looking like a whole fall.
-            size = max(abs(start), abs(smoothed), 5 * jitter)
+def track_after(track: CostTrack, cost: float) -> CostTrack:
+    if not math.isfinite(cost):
+        return track
+    seen, smoothed, jitter, start, lowest, progress = track
+    seen += 1
+    weight = 1 / min(seen, _MEMORY)
+    smoothed += weight * (cost - smoothed)
+    jitter += weight * (abs(cost - smoothed) - jitter)
+    if seen <= _SETTLE:
+        start = smoothed
+    if seen >= _SETTLE and smoothed < lowest:
+        lowest = smoothed
+        # The jitter keeps noise around a cost of zero from looking like a whole fall.
+        size = max(abs(start), abs(smoothed), 5 * jitter)
+        if size > 0:
             progress = max(progress, min(1.0, (start - smoothed) / size))
-        return CostTrack(seen, smoothed, jitter, start, lowest, progress)
+    return seen, smoothed, jitter, start, lowest, progress
 
 
 def _checked_order(name: str, value: SupportsFloat) -> float:
@@ -105,11 +105,12 @@ def to_plain(alpha: Any) -> PlainSchedule:
 def order_at(schedule: PlainSchedule, track: CostTrack) -> float:
     if not isinstance(schedule, tuple):
         return schedule
+    _, _, _, _, lowest, progress = track
     order: float
     if schedule[0] == "CostOrder":
-        order = schedule[1] + (schedule[2] - schedule[1]) * track.progress
+        order = schedule[1] + (schedule[2] - schedule[1]) * progress
         return order
     for threshold, order in schedule[1]:  # noqa: B007
-        if track.lowest >= threshold:
+        if lowest >= threshold:
             break
     return order
