@@ -23,6 +23,11 @@ class Split(NamedTuple):
     def take(self, rows: torch.Tensor | slice) -> "Split":
         return Split(self.images[rows], self.labels[rows])
 
+    def sample(self, count: int | None = None) -> "Split":
+        """At most `count` images in a random order, the same ones in every run."""
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(0))
+        return self.take(order[:count])
+
 
 class Splits(NamedTuple):
     train: Split
@@ -38,12 +43,10 @@ def fashion_mnist(folder: Path = FASHION_MNIST_FOLDER) -> Splits:
 
 
 def standardise(splits: Splits) -> Splits:
-    """Shift and scale all splits, in place, by the training images' statistics per channel."""
-    spread, mean = torch.std_mean(splits.train.images, dim=(0, 2, 3), keepdim=True)
+    """Shift and scale all splits by the training images' statistics per channel."""
+    spread, mean = torch.std_mean(splits.train.images.float(), dim=(0, 2, 3), keepdim=True)
     spread[spread == 0] = 1
-    for split in splits:
-        split.images.sub_(mean).div_(spread)
-    return splits
+    return Splits(*(Split((images - mean).div_(spread), labels) for images, labels in splits))
 
 
 def read_idx(path: Path) -> torch.Tensor:
@@ -66,7 +69,7 @@ def _idx_split(folder: Path, prefix: str) -> Split:
     labels = read_idx(_idx_path(folder, f"{prefix}-labels-idx1-ubyte"))
     if len(images) != len(labels):
         raise ValueError(f"{folder} has {len(images)} {prefix} images but {len(labels)} labels")
-    return Split(images.unsqueeze(1).float(), labels.long())
+    return Split(images.unsqueeze(1), labels.long())
 
 
 def _idx_path(folder: Path, name: str) -> Path:
