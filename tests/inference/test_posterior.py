@@ -53,6 +53,18 @@ def test_sparse_model_is_a_draw_when_the_masked_mean_fits_badly():
     assert sorted(post.sparse_model().weight[0].tolist()) == [0, 0, 0, 1]
 
 
+def test_dropping_an_off_centre_feature_adjusts_the_bias():
+    x = X + torch.tensor([0, 2000, 0, 0])
+    problem = Problem(nn.Linear(4, 1), (x, X[:, 0]), "gaussian", prior=SpikeSlab())
+    store = problem.new_store(1, 4)
+    weights = torch.tensor([[0.9, 0.4, 0, 0], [0.9, 0, 0, 0], [1.1, 0, 0, 0], [1.1, 0, 0, 0]])
+    store.extend(0, [weights[:, None], torch.zeros(4, 1)])
+    post = finished(problem, Run(store, "exact", 1.0))
+    model = post.sparse_model()
+    assert_close(model.weight[0], post.mean()["weight"][0] * torch.tensor([1, 0, 0, 0]))
+    assert_close(model(x).mean(), X[:, 0].mean(), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("sparsity", [0.5, 0.9])
 def test_sparse_model_meets_the_sparsity_and_is_a_plain_module(sparsity):
     post = jittered_posterior(normalised_net(), (X, Y), "categorical", sparsity=sparsity)
@@ -157,7 +169,9 @@ def test_to_arviz():
 def test_plot_shows_the_posteriors_own_figures(tmp_path):
     post = regression(zeros=0.5, traces={"nll": torch.arange(10.0).view(2, 5)})
     loss, _, zeros, reliability = post.plot((X, X[:, 0]), path=tmp_path / "plot.png").axes
-    assert loss.lines[1].get_ydata().tolist() == [5, 6, 7, 8, 9]
+    assert loss.lines[1].get_ydata() == pytest.approx(
+        torch.arange(5, 10) + X[:, 0].std(correction=0).log()  # in the targets' units
+    )
     assert [bar.get_width() for bar in zeros.patches] == [50]
     assert reliability.lines[1].get_ydata()[-1] == post.evaluate((X, X[:, 0]))["coverage"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

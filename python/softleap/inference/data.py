@@ -42,7 +42,7 @@ class Intake:
         if self.rescaling.units is None:
             targets = self.likelihood.targets(fields[-1], self.dtype)
         else:  # in float64, or a large offset would round the signal away
-            exact = self.likelihood.targets(fields[-1], torch.float64)
+            exact = self.likelihood.targets(fields[-1].cpu(), torch.float64)
             targets = self.rescaling.units.standardise(exact).to(self.dtype)
         return self.rescaling.inputs(self.inputs(fields[:-1])), targets.to(self.inputs.device)
 

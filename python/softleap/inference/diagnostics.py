@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softleap.inference.record import Record
+from softleap.inference.record import Record, describe_draws
 
 MIN_DRAWS = 8
 _RHAT_LIMIT = 1.05
@@ -113,7 +113,7 @@ def trouble(record: Record, predictions: Tensor) -> list[str]:
     chains, draws, _ = predictions.shape
     messages = list(record.warnings)
     if record.interrupted:
-        messages.append(f"The fit was interrupted: it kept {chains} chain(s) of {draws} draws.")
+        messages.append(f"The fit was interrupted: it kept {describe_draws(chains, draws)}.")
     if not predictions.isfinite().all():
         messages.append("Some draws predict NaN or infinity, so the posterior cannot be used.")
     stuck = [chain for chain, rate in enumerate(record.acceptance or []) if rate < _LOW_ACCEPTANCE]

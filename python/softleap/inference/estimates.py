@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softleap.inference.prediction import Moments
+from softleap.inference.rescaling import Rescaling
 from softleap.inference.store import DrawStore
 
 
@@ -38,14 +39,19 @@ def is_usable(weights: Mapping[str, Tensor], sparsity: float | None) -> bool:
 
 
 def masked_mean(
-    store: DrawStore, wanted: Sequence[str], chain: int, sparsity: float | None
+    store: DrawStore,
+    wanted: Sequence[str],
+    chain: int,
+    sparsity: float | None,
+    rescaling: Rescaling,
 ) -> dict[str, Tensor]:
     """The chain's mean, with its rarely included weights set to zero.
 
     With a target the most often included weights are kept; without, those in over half the
     draws. Every layer keeps its best weight.
     """
-    means = {name: moments(store, name, chain).mean for name in wanted}
+    # In the samplers' units sizes compare, and dropping an off-centre feature adjusts the bias.
+    means = rescaling.to_internal({name: moments(store, name, chain).mean for name in wanted})
     names = [name for name, slot in store.slots.items() if slot.sparse]
     scores = []
     for name in names:
@@ -60,9 +66,8 @@ def masked_mean(
         keep = every > 0.5
     else:
         keep = torch.zeros_like(every, dtype=torch.bool)
-        keep[every.topk(max(_allowed(len(every), sparsity), len(names)), sorted=False).indices] = (
-            True
-        )
+        count = max(_allowed(len(every), sparsity), len(names))
+        keep[every.topk(count, sorted=False).indices] = True
     for name, mask in zip(names, keep.split([len(score) for score in scores]), strict=True):
         means[name] = means[name].where(mask.view_as(means[name]), 0)
-    return means
+    return rescaling.to_user(means)

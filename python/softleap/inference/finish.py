@@ -65,7 +65,10 @@ def _pruned(
     """Each chain's masked mean, or its best draw if the mean fits worse than draws do."""
     store, chains = ensemble.store, len(nlls)
     sampled = list(problem.slots)
-    means = [estimates.masked_mean(store, sampled, chain, sparsity) for chain in range(chains)]
+    means = [
+        estimates.masked_mean(store, sampled, chain, sparsity, problem.rescaling)
+        for chain in range(chains)
+    ]
     masked = _one_per_chain(store, means)
     masked.attach(_statistics(problem, 1, chains, lambda chain, _: means[chain]))
     masked_ensemble = Ensemble(problem.model, masked, ensemble.input_dims)
@@ -146,5 +149,8 @@ def finish(problem: Problem, run: Run, seed: int) -> Contents:
         warnings=[*problem.notes, *run.warnings],
     )
     traces = {name: torch.as_tensor(trace).cpu()[kept] for name, trace in run.traces.items()}
+    if (units := problem.rescaling.units) is not None and "nll" in traces:
+        values_per_column = problem.noise_count / problem.size
+        traces["nll"] = traces["nll"] + values_per_column * float(units.scale.log().sum())
     monitors = Monitors(traces, _monitored(problem, ensemble), reliability)
     return Contents(ensemble, problem.likelihood, record, monitors, mean_statistics, pruned)

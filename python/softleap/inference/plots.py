@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from softleap.inference.record import Monitors
+from softleap.inference.record import Monitors, describe_draws
 from softleap.inference.summary import Summary
 
 if TYPE_CHECKING:
@@ -55,7 +55,8 @@ def _zeros(axes: Axes, summary: Summary) -> None:
     part = "" if shown == names else f" (largest {len(shown)})"
     axes.set(title=f"Zeros per layer{part}", xlabel="% of weights exactly zero", xlim=(0, 112))
     axes.tick_params(axis="y", labelsize="small")
-    axes.invert_yaxis()
+    margin = 0.5 + max(4 - len(shown), 0) / 2  # a lone bar would fill the panel
+    axes.set_ylim(len(shown) - 1 + margin, -margin)
 
 
 def _reliability(axes: Axes, table: Tensor, regression: bool, data_name: str) -> None:
@@ -81,7 +82,7 @@ def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_na
     kind = "Exact" if summary.method == "exact" else "Minibatch (approximate)"
     figure.suptitle(
         f"{kind} posterior at temperature {summary.temperature:g}: "
-        f"{summary.chains} chain(s) of {summary.draws} draws"
+        f"{describe_draws(summary.chains, summary.draws)}"
     )
     (loss, prediction), (zeros, reliability) = figure.subplots(2, 2)
     _loss_trace(loss, monitors.traces.get("nll", torch.empty(0, 0)))

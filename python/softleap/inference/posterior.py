@@ -23,6 +23,7 @@ from softleap.inference import (
     storage,
 )
 from softleap.inference.likelihoods import Loss
+from softleap.inference.record import describe_draws
 from softleap.inference.sources import open_source
 from softleap.inference.store import NOISE
 from softleap.inference.summary import Summary
@@ -218,7 +219,7 @@ class Posterior:
     def __repr__(self) -> str:
         return (
             f"Posterior({self._record.method}, {self._contents.likelihood.name}, "
-            f"{len(self._store.counts)} chain(s) of {self._store.capacity} draws)"
+            f"{describe_draws(len(self._store.counts), self._store.capacity)})"
         )
 
 

@@ -8,6 +8,10 @@ from typing import Any
 from torch import Tensor
 
 
+def describe_draws(chains: int, draws: int) -> str:
+    return f"{chains} chain{'s' * (chains > 1)} of {draws:,} draw{'s' * (draws > 1)}"
+
+
 @dataclass(frozen=True)
 class Record:
     """Plain values only: the stored format holds them as JSON under these names."""

@@ -81,8 +81,8 @@ def set_start(
     live = dict(model.named_parameters())
     if isinstance(likelihood, Gaussian):
         assert rescaling.units is not None
-        error = (rescaling.units.standardise(as_trained) - targets).square().mean()
-        trained = error < (as_fresh - targets).square().mean().minimum(
+        error = (rescaling.units.standardise(as_trained) - targets.cpu()).square().mean()
+        trained = float(error) < (as_fresh - targets).square().mean().minimum(
             0.95 * targets.square().mean()
         )
         if not trained:  # it may have been trained on other targets

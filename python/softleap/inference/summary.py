@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from softleap.inference.diagnostics import Convergence
+from softleap.inference.record import describe_draws
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,11 +46,12 @@ class Summary:
     def _facts(self) -> dict[str, str]:
         kind = "exact" if self.method == "exact" else "minibatch (approximate: no Metropolis step)"
         cold = " (cold: narrower than the Bayesian posterior)" if self.temperature < 1 else ""
+        best = f"; chain {self.best_chain} fits best" if self.chains > 1 else ""
         facts = {
             "method": kind,
             "temperature": f"{self.temperature:g}{cold}",
             "likelihood": f"{self.likelihood}, {self.examples:,} examples",
-            "draws": f"{self.chains} chain(s) of {self.draws}; chain {self.best_chain} fits best",
+            "draws": describe_draws(self.chains, self.draws) + best,
         }
         if self.sparsity is not None:
             facts["sparsity"] = f"{self.sparsity:g} of the weights are zero"

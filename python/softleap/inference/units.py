@@ -36,7 +36,8 @@ class Units:
         return cls(ones, torch.zeros_like(ones))
 
     def standardise(self, targets: Tensor) -> Tensor:
-        return (targets - self.offset.to(targets.device)) / self.scale.to(targets.device)
+        """In float64 on the CPU."""
+        return (targets.cpu().double() - self.offset) / self.scale
 
     def to_user(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The head, in float64 on the CPU. It may have a leading draw dimension."""
