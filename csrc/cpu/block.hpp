@@ -100,7 +100,7 @@ class Block {
   SOFTLEAP_INLINE void put_term(int k, V value) { value.store_aligned(scratch_.term[k] + index_); }
 
  private:
-  static constexpr int kPrefetchDistance = 2 * kBlock;
+  static constexpr int kPrefetchDistance = kBlock;
   SOFTLEAP_INLINE static constexpr bool is_narrow(int k) { return Narrow >> k & 1; }
 
   const Segment& segment_;

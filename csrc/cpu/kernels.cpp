@@ -3,6 +3,7 @@
 
 #include "cpu/block.hpp"
 #include "cpu/noise_block.hpp"
+#include "cpu/table_power.hpp"
 #include "rules/all.hpp"
 
 namespace softleap {

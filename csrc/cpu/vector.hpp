@@ -19,7 +19,7 @@
 namespace softleap {
 namespace {
 
-constexpr int kBlock = 256;  // elements that go through each stage together
+constexpr int kBlock = 512;  // elements that go through each stage together
 
 template <class T>
 constexpr int kLine = 64 / sizeof(T);  // elements in a cache line

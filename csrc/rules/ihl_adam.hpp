@@ -1,7 +1,7 @@
 // IHL-Adam: Adam on the gradient times (|param| + delta)^(1 - order) / order.
 #pragma once
 
-#include "rules/rule.hpp"
+#include "rules/power.hpp"
 
 namespace softleap {
 namespace {
@@ -13,20 +13,20 @@ struct IhlAdam : Rule {
   static constexpr unsigned kWritten = mask_of(kParam, kExpAvg, kExpAvgSq, kMaxExpAvgSq);
   static constexpr unsigned kOptional = mask_of(kMaxExpAvgSq);
   static constexpr unsigned kOftenNarrow = mask_of(kExpAvg, kExpAvgSq, kMaxExpAvgSq);
-  static constexpr int kStages = 3;  // logarithm, exponential, update
+  static constexpr int kStages = Power<V>::kStages + 1;
 
   struct Settings {
     double lr, beta1, beta2, eps, weight_decay, decoupled, maximize, order, delta, adam_moments;
   };
 
-  V exponent, delta, inv_order, grad_gain, decay_gain, shrink;
+  Power<V> power;
+  V delta, inv_order, grad_gain, decay_gain, shrink;
   V gain1, beta2, gain2, eps, step_size;
   bool fractional, decays, adam_moments;
 
-  SOFTLEAP_INLINE IhlAdam(const Settings& s, double step) {
+  SOFTLEAP_INLINE IhlAdam(const Settings& s, double step) : power(1 - s.order) {
     // The second bias correction moves from the denominator into eps and the step size.
     const double correction2 = sqrt(1 - ::pow(s.beta2, step));
-    exponent = splat<V>(1 - s.order);
     delta = splat<V>(s.delta);
     inv_order = splat<V>(1 / s.order);
     grad_gain = splat<V>((s.maximize != 0 ? -1 : 1) / s.order);
@@ -46,10 +46,9 @@ struct IhlAdam : Rule {
 
   template <int Stage, class Element>
   SOFTLEAP_INLINE void apply(Element& e) const {
-    if constexpr (Stage == 0) {
-      e.carry = log2(abs(e.get(kParam)) + delta);
-    } else if constexpr (Stage == 1) {
-      e.carry = exp2_of_product(exponent, e.carry);
+    if constexpr (Stage == 0) e.carry = abs(e.get(kParam)) + delta;
+    if constexpr (Stage < Power<V>::kStages) {
+      e.carry = power.template apply<Stage>(e.carry);
     } else {
       update(e);
     }
