@@ -105,3 +105,12 @@ def assert_moments_agree(draws, reference):
     centre = reference.mean((0, 1))
     ours, theirs = (np.concatenate([d, (d - centre) ** 2], -1) for d in (draws, reference))
     assert_means_agree(ours, theirs)
+
+
+def badly_scaled_regression(seed, scales, correlation=0.9, rows=200, noise=0.5):
+    """Correlated features in very different units, all of which matter: x, y and coefficients."""
+    rng = np.random.default_rng(seed)
+    shared, own = rng.normal(size=(rows, 1)), rng.normal(size=(rows, len(scales)))
+    x = (correlation**0.5 * shared + (1 - correlation) ** 0.5 * own) * scales
+    coefficients = rng.normal(size=len(scales)) / scales
+    return x, x @ coefficients + 3 + noise * rng.normal(size=rows), coefficients

@@ -78,6 +78,16 @@ def observe(blocks: Sequence[Block], grads: Sequence[Tensor], count: int, chains
     return along.square() * (1 - 1 / count)
 
 
+def crossing_time(blocks: Sequence[Block], threshold: Array, chains: int) -> Tensor:
+    """How long a typical latent takes from the middle of the dead zone to its edge; 0 if none."""
+    logs = [
+        (_like_weight(row, block) * block.state["inv_mass"].rsqrt()).log1p()
+        for block, row in zip(blocks, threshold, strict=True)
+    ]
+    size = sum(b.weight.numel() for b in blocks if isinstance(b.prior, SpikeSlab)) / chains
+    return (_sum_by_chain(logs, chains) / max(size, 1)).expm1()
+
+
 def _set_mass(block: Block, inv_mass: Tensor) -> None:
     """Elements of which nothing is known keep their mass."""
     old = block.state["inv_mass"]

@@ -27,7 +27,7 @@ class Readout:
     """
 
     def __init__(self, tensors: int, chains: int, terms: int, device: torch.device) -> None:
-        shapes = (2, tensors, chains, 3), (2, chains, terms), (chains, terms), (chains,)
+        shapes = (2, tensors, chains, 3), (2, chains, terms), (chains, terms), (2, chains)
         sizes = [math.prod(shape) for shape in shapes]
         self._device = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
         self._host = self._device.cpu()
@@ -35,9 +35,11 @@ class Readout:
         def parts(buffer: Tensor) -> list[Tensor]:
             return list(map(Tensor.view, buffer.split(sizes), shapes))
 
-        sums, losses, self.device_repeat, self.device_deviation = parts(self._device)
+        sums, losses, self.device_repeat, widths = parts(self._device)
         self.device_sums, self.device_terms = sums.unbind(), losses.unbind()  # before and after
-        self.sums, self.terms, self.repeat, self.deviation = (t.numpy() for t in parts(self._host))
+        self.device_deviation, self.device_crossing = widths
+        self.sums, self.terms, self.repeat, read = (t.numpy() for t in parts(self._host))
+        self.deviation, self.crossing = read
         self.kinetic, self.statistic = self.sums[..., 0], self.sums[..., 1]
 
     def fetch(self) -> None:

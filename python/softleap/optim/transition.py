@@ -16,13 +16,10 @@ from softleap.optim import geometry, warmup
 from softleap.optim.geometry import Block
 from softleap.optim.hyperparameters import Array, Hyperparameters
 from softleap.optim.phase_space import PhaseSpace, Readout
-from softleap.priors import SpikeSlab
 
 DIVERGENCE = 1000.0  # an energy error beyond which the integrator has plainly blown up
 _STEP_JITTER = 0.2
 _LENGTH_JITTER = 0.5
-_FEWEST_STEPS = 2.0
-_FEWEST_SPARSE_STEPS = 16.0  # a latent must also coast through the dead zone, where no draw moves
 _ROUNDINGS = 64  # by which two sums of the same terms may differ
 
 
@@ -81,8 +78,6 @@ class Chains:
         self.attempts = 0  # keys the noise
         self.transitions = 0  # completed since warm-up began
         self.tunings = [warmup.Tuning(0.25 / sum(sizes) ** 0.25) for _ in range(count)]
-        sparse = any(isinstance(prior, SpikeSlab) for prior in priors)
-        self._fewest_steps = _FEWEST_SPARSE_STEPS if sparse else _FEWEST_STEPS
         self._most_steps = settings.max_leapfrog_steps / (1 + _LENGTH_JITTER)
         self.mean_steps = min(warmup.FIRST_LEAPFROG_STEPS, self._most_steps)
         self._frozen = settings.force == "frozen"
@@ -191,10 +186,16 @@ class Chains:
             self._space.set_anchor(grads, grad_scale, self.hyper)
         if self.transitions == 0 and self._adapts_mass:
             geometry.guess_mass(self.blocks, grads, *self._tempered(grad_scale))
-        if self.transitions < settings.warmup:
-            count = self.transitions - warmup.window(self.transitions, settings.warmup).start + 1
-            deviation = geometry.observe(self.blocks, grads, count, self.count)
-            self._readout.device_deviation.copy_(deviation)
+        if self.transitions >= settings.warmup:
+            return
+        window = warmup.window(self.transitions, settings.warmup)
+        count = self.transitions - window.start + 1
+        self._readout.device_deviation.copy_(
+            geometry.observe(self.blocks, grads, count, self.count)
+        )
+        if count == len(window):
+            crossing = geometry.crossing_time(self.blocks, self.hyper.threshold, self.count)
+            self._readout.device_crossing.copy_(crossing)
 
     def _tempered(self, grad_scale: float) -> tuple[float, Array]:
         temperature = self.settings.temperature
@@ -211,12 +212,11 @@ class Chains:
                 tuning.adapt_step_size(settings.target_accept - accept, count, len(window))
         if count < len(window):
             return
-        self.mean_steps = warmup.adapted_leapfrog_steps(
-            [tuning.widest_variance for tuning in self.tunings],
-            self.step_size.tolist(),
-            self.mean_steps,
-            (self._fewest_steps, self._most_steps),
+        variances = [tuning.widest_variance for tuning in self.tunings]
+        steps = warmup.adapted_leapfrog_steps(
+            variances, self._readout.crossing.tolist(), self.step_size.tolist(), self.mean_steps
         )
+        self.mean_steps = min(steps, self._most_steps)
         if self._adapts_mass and window.stop < settings.warmup:
             geometry.estimate_mass(self.blocks, *self._tempered(grad_scale))
         geometry.forget(self.blocks)

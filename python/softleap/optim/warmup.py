@@ -11,6 +11,8 @@ from statistics import geometric_mean
 _SHORTEST_WINDOW = 6
 _LOG_STEP_RANGE = math.log(1e-12), math.log(1e4)
 FIRST_LEAPFROG_STEPS = 8.0
+_FEWEST_STEPS = 2.0
+_MOST_COASTING_STEPS = 128.0
 _GROWTH_PER_WINDOW = 4.0
 
 
@@ -41,18 +43,20 @@ class Tuning:
     log_anchor: float = 0.0
     log_average: float = 0.0
     shortfall: float = 0.0  # of the acceptance, averaged
+    gain: float = 0.0
     widest_variance: float = 0.0
 
     def adapt_step_size(self, shortfall: float, count: int, length: int) -> None:
         """Dual averaging (Hoffman and Gelman, 2014): update ``count`` of a window's ``length``."""
         if count == 1:
+            # Until the step size has settled, it must cross orders of magnitude. Later such swings
+            # would bias the average, and leave the acceptance well above its target.
+            settled = length >= 40 and abs(self.shortfall) < 0.08
+            self.gain = 5.0 if settled else 20.0
             self.log_anchor, self.shortfall = math.log(self.step_size), 0.0
         self.shortfall += (shortfall - self.shortfall) / (count + 10)
-        # Short windows must cross orders of magnitude. In long ones such swings would bias the
-        # average, and leave the acceptance well above its target.
-        shrinkage = 0.05 if length < 40 else 0.2
         lowest, highest = _LOG_STEP_RANGE
-        log_step = self.log_anchor - math.sqrt(count) / shrinkage * self.shortfall
+        log_step = self.log_anchor - math.sqrt(count) * self.gain * self.shortfall
         log_step = min(max(log_step, lowest), highest)
         self.log_average += (log_step - self.log_average) * count**-0.75
         self.step_size = math.exp(self.log_average if count == length else log_step)
@@ -66,19 +70,19 @@ class Tuning:
 
 def adapted_leapfrog_steps(
     variances: Sequence[float],
+    crossings: Sequence[float],
     step_sizes: Sequence[float],
     previous: float,
-    bounds: tuple[float, float],
 ) -> float:
     """The mean number of steps in a quarter of the widest direction's period.
 
-    That makes successive draws uncorrelated along it. Batched chains must share the number.
+    That makes successive draws uncorrelated along it. Under a spike-and-slab prior, latents must
+    also coast through the dead zone, which no draw shows. Batched chains share the number.
     """
     wanted = [
-        math.pi / 2 * math.sqrt(variance) / step_size
-        for variance, step_size in zip(variances, step_sizes, strict=True)
-        if variance > 0 and step_size > 0
+        max(math.pi / 2 * math.sqrt(variance) / step, min(crossing / step, _MOST_COASTING_STEPS))
+        for variance, crossing, step in zip(variances, crossings, step_sizes, strict=True)
+        if variance + crossing > 0 and step > 0
     ]
-    fewest, most = bounds
-    steps = min(geometric_mean(wanted), _GROWTH_PER_WINDOW * previous) if wanted else previous
-    return min(max(steps, fewest), most)
+    steps = geometric_mean(wanted) if wanted else previous
+    return min(max(steps, _FEWEST_STEPS), _GROWTH_PER_WINDOW * previous)
