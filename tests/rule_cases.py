@@ -8,8 +8,8 @@ import torch
 from softleap.kernels import launch, rules
 from softleap.kernels.rules import Force, Rule
 
-POSITIVE = {"exp_avg_sq", "max_exp_avg_sq", "inv_mass"}
-EDGE_SIZES = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 63, 255, 256, 257, 2047, 2048, 2049, 9001]
+POSITIVE = {"exp_avg_sq", "max_exp_avg_sq", "inv_mass", "grad_rms"}
+EDGE_SIZES = [0, 1, 3, 4, 7, 8, 9, 15, 16, 17, 63, 511, 512, 513, 2047, 2048, 2049, 9001]
 
 
 @dataclass
@@ -25,6 +25,8 @@ class Case:
     def at_scale(self, scale):
         """Thresholds follow the weights: one far above a weight would round it away."""
         moved = {key: value * scale for key, value in self.settings.items() if "threshold" in key}
+        scores = scale**2 * (scale + 1e-7)
+        moved |= {key: value * scores for key, value in self.settings.items() if "cutoff" in key}
         return replace(self, settings=self.settings | moved)
 
     def operands(self, size, seed, dtype=torch.float32, scale=1.0):
@@ -85,12 +87,17 @@ def _cases():
 def _stochastic_cases(force, prior, absent):
     settings = {
         "lr": 0.01, "beta1": 0.9, "beta2": 0.99, "temperature": 1, "num_data": 100,
-        "floor": 0.01, "warmup": 10, "last_threshold": 0.25, "tolerance": 1e-6, **prior,
+        "warmup": 10, "cutoff": -1, "tolerance": 1e-6, **prior,
     }  # fmt: skip
     yield Case(f"stochastic-{force.name}", rules.STOCHASTIC_STEP, settings, absent)
     if force == Force.LAPLACE:
         frozen = {**settings, "warmup": 2, "temperature": 0}
         yield Case("stochastic-frozen", rules.STOCHASTIC_STEP, frozen, absent)
+        yield Case("stochastic-lr-0", rules.STOCHASTIC_STEP, {**settings, "lr": 0}, absent)
+        pruning = {**settings, "cutoff": 0.01, "last_cutoff": 0.003}
+        yield Case("stochastic-pruning", rules.STOCHASTIC_STEP, pruning)
+        yield Case("prune", rules.PRUNE, pruning)
+        yield Case("count-kept", rules.COUNT_KEPT, pruning)
 
 
 CASES = list(_cases())

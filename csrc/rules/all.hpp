@@ -14,4 +14,6 @@
   X(Leapfrog)                     \
   X(Energy)                       \
   X(KeepOrRestore)                \
-  X(StochasticStep)
+  X(StochasticStep)               \
+  X(Prune)                        \
+  X(CountKept)

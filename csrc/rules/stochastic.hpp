@@ -1,7 +1,8 @@
-// The minibatch sampler's step: preconditioner, force, momentum, noise, move and soft threshold.
+// The minibatch sampler's step: preconditioner, force, momentum, noise, move and threshold.
 #pragma once
 
 #include "rules/prior.hpp"
+#include "rules/sparsity.hpp"
 
 namespace softleap {
 namespace {
@@ -9,70 +10,85 @@ namespace {
 template <class V>
 struct StochasticStep : Rule {
   static constexpr const char* kName = "stochastic_step";
-  enum { kWeight, kGrad, kMomentum, kExpAvgSq, kLatent, kOperands };
-  static constexpr unsigned kWritten = mask_of(kWeight, kMomentum, kExpAvgSq, kLatent);
+  enum { kWeight, kGrad, kMomentum, kGradRms, kLatent, kOperands };
+  static constexpr unsigned kWritten = mask_of(kWeight, kMomentum, kGradRms, kLatent);
   static constexpr unsigned kOptional = mask_of(kLatent);
   static constexpr Noise kNoise = Noise::kNormal;
 
+  static constexpr double kFlatFloor = 1e-5;
+  // After warm-up, only a gradient this many times its root mean square raises that. Otherwise
+  // a unit that was dead during warm-up would take steps of any size when it wakes.
+  static constexpr double kLargestSurprise = 30;
+
+  // A cutoff of 0 or more prunes by score; below 0, `threshold` is a soft threshold.
   struct Settings {
-    double lr, beta1, beta2, temperature, num_data, floor, warmup;
-    double force, scale, shape, threshold, last_threshold, tolerance;
+    double lr, beta1, beta2, temperature, num_data, warmup;
+    double force, scale, shape, threshold, cutoff, tolerance;
   };
 
   Prior<V> prior;
-  V root_lr, beta1, gain1, beta2, gain2, correction2, floor, noise_gain;
-  V threshold, last_threshold, tolerance;
-  bool adapting, noisy;
+  V root_lr, beta1, gain1, decay2, gain2, floor, noise_gain, threshold, cutoff, tolerance;
+  bool adapting, moving, noisy, prunes, idle;
 
   SOFTLEAP_INLINE StochasticStep(const Settings& s, double step)
       : prior(s.force, s.scale, s.shape, 1 / s.num_data) {
     adapting = step <= s.warmup;
-    noisy = s.temperature > 0;
-    const double updates = adapting ? step : s.warmup;
+    moving = s.lr > 0;
+    noisy = moving && s.temperature > 0;
+    prunes = s.cutoff >= 0;
+    idle = !moving && s.cutoff > 0;  // a new grad_rms would move the weights
+    const double rate = adapting ? (1 - s.beta2) / (1 - ::pow(s.beta2, step)) : 0;
     root_lr = splat<V>(sqrt(s.lr));
     beta1 = splat<V>(s.beta1);
     gain1 = splat<V>(1 - s.beta1);
-    beta2 = splat<V>(s.beta2);
-    gain2 = splat<V>(1 - s.beta2);
-    correction2 = splat<V>(updates > 0 ? 1 / (1 - ::pow(s.beta2, updates)) : 0);
-    floor = splat<V>(s.floor);
+    decay2 = splat<V>(1 - rate);
+    gain2 = splat<V>(rate);
+    floor = splat<V>(prior.force == Force::kFlat ? kFlatFloor : 1 / (s.num_data * s.scale));
     noise_gain = splat<V>(sqrt(2 * s.temperature / s.num_data));
     threshold = splat<V>(s.threshold);
-    last_threshold = splat<V>(s.last_threshold);
+    cutoff = splat<V>(s.cutoff);
     tolerance = splat<V>(s.tolerance);
   }
 
   SOFTLEAP_INLINE bool needs_noise() const { return noisy; }
 
   // The stored latent, unless the weight is no longer its image: then someone has changed it.
-  SOFTLEAP_INLINE V latent_of(V weight, V latent) const {
-    const V gap = abs(soft_threshold(latent, last_threshold) - weight);
-    return select(gap <= tolerance * abs(weight), latent,
-                  weight + times_sign(last_threshold, weight));
+  SOFTLEAP_INLINE V latent_of(V weight, V latent, V grad_rms) const {
+    if (prunes) return unpruned(weight, latent, grad_rms, cutoff, tolerance);
+    const V gap = abs(soft_threshold(latent, threshold) - weight);
+    return select(gap <= tolerance * abs(weight), latent, weight + times_sign(threshold, weight));
+  }
+
+  SOFTLEAP_INLINE V next_rms(V grad_rms, V grad) const {
+    if (adapting) return sqrt(fma(gain2 * grad, grad, decay2 * grad_rms * grad_rms));
+    const V least = abs(grad) * splat<V>(1 / kLargestSurprise);
+    return select(least > grad_rms, least, grad_rms);
   }
 
   template <int, class Element>
   SOFTLEAP_INLINE void apply(Element& e) const {
-    const V grad = e.get(kGrad);
-    V exp_avg_sq = e.get(kExpAvgSq);
-    if (adapting) {
-      exp_avg_sq = fma(gain2 * grad, grad, beta2 * exp_avg_sq);
-      e.set(kExpAvgSq, exp_avg_sq);
-    }
-    const V step_size = root_lr / sqrt(sqrt(exp_avg_sq * correction2) + floor);
-
+    if (idle) return;
     const bool latent = e.has(kLatent);
-    V position = latent ? latent_of(e.get(kWeight), e.get(kLatent)) : e.get(kWeight);
-    V force = grad + prior.slope(position);
-    if (latent) force = select(abs(position) <= last_threshold, splat<V>(0), force);
+    const V grad = e.get(kGrad), last_rms = e.get(kGradRms);
+    V position = latent ? latent_of(e.get(kWeight), e.get(kLatent), last_rms) : e.get(kWeight);
+    const V grad_rms = next_rms(last_rms, grad);
+    e.set(kGradRms, grad_rms);
+    if (!moving) return;
 
+    const V step_size = root_lr / sqrt(grad_rms + floor);
+    V force = grad + prior.slope(position);
+    // A pruned weight's latent keeps its force, so that it can grow back.
+    if (latent && !prunes) force = select(abs(position) <= threshold, splat<V>(0), force);
     V impulse = step_size * force;
     if (noisy) impulse = fma(noise_gain, e.noise(), impulse);
     const V momentum = fma(gain1, impulse, beta1 * e.get(kMomentum));
     position = position - step_size * momentum;
     e.set(kMomentum, momentum);
-    if (latent) e.set(kLatent, position);
-    e.set(kWeight, latent ? soft_threshold(position, threshold) : position);
+
+    if (!latent) return e.set(kWeight, position);
+    e.set(kLatent, position);
+    e.set(kWeight,
+          prunes ? pruned(position, grad_rms, cutoff) : soft_threshold(position, threshold));
   }
 };
 

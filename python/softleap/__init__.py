@@ -4,9 +4,11 @@
 import torch  # noqa: F401
 
 from softleap import kernels
+from softleap.inference import Posterior, Prediction, SamplingWarning, fit, load
 from softleap.optim.ihl_adam import IHLAdam
 from softleap.optim.nshmc import NSHMC
 from softleap.optim.order import CostOrder, StagedOrder
+from softleap.optim.stochastic_nshmc import StochasticNSHMC
 from softleap.priors import DoublePareto, Flat, Laplace, Normal, SpikeSlab
 
 __version__ = "0.1.0"
@@ -19,7 +21,13 @@ __all__ = [
     "IHLAdam",
     "Laplace",
     "Normal",
+    "Posterior",
+    "Prediction",
+    "SamplingWarning",
     "SpikeSlab",
     "StagedOrder",
+    "StochasticNSHMC",
+    "fit",
     "kernels",
+    "load",
 ]

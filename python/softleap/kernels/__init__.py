@@ -12,6 +12,7 @@ from softleap.kernels.flat import (
     soft_threshold_,
 )
 from softleap.kernels.launcher import backend_for, launch
+from softleap.kernels.stochastic import stochastic_step_
 
 __all__ = [
     "backend_for",
@@ -25,4 +26,5 @@ __all__ = [
     "metropolis_",
     "rules",
     "soft_threshold_",
+    "stochastic_step_",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 from softleap import _native
 from softleap.kernels.force import Force as Force
 from softleap.kernels.force import force_of as force_of
-from softleap.kernels.reference import hamiltonian, ihl_adam, prior, stochastic
+from softleap.kernels.reference import hamiltonian, ihl_adam, prior, sparsity, stochastic
 
 _SUPPLIED_BY_DRIVER = ("step", "normal", "uniform")
 
@@ -55,3 +55,5 @@ LEAPFROG = _pair(hamiltonian.leapfrog)
 ENERGY = _pair(hamiltonian.energy, sums=("kinetic", "statistic", "nonzero"))
 KEEP_OR_RESTORE = _pair(hamiltonian.keep_or_restore)
 STOCHASTIC_STEP = _pair(stochastic.stochastic_step)
+PRUNE = _pair(sparsity.prune)
+COUNT_KEPT = _pair(sparsity.count_kept, sums=("kept",))

@@ -1,18 +1,23 @@
-"""The minibatch sampler's step: preconditioner, force, momentum, noise, move, soft threshold."""
+"""The minibatch sampler's step: preconditioner, force, momentum, noise, move and threshold."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from softleap.kernels.force import Force
 from softleap.kernels.reference.prior import slope, soft
+from softleap.kernels.reference.sparsity import pruned, unpruned
+
+_FLAT_FLOOR = 1e-5
+_LARGEST_SURPRISE = 30
 
 
 def stochastic_step(
     weight: Tensor,
     grad: Tensor,
     momentum: Tensor,
-    exp_avg_sq: Tensor,
+    grad_rms: Tensor,
     latent: Tensor | None,
     *,
     step: float,
@@ -22,32 +27,47 @@ def stochastic_step(
     beta2: float,
     temperature: float,
     num_data: float,
-    floor: float,
     warmup: float,
     force: float,
     scale: float,
     shape: float,
     threshold: float,
-    last_threshold: float,
+    cutoff: float,
     tolerance: float,
 ) -> None:
+    """A ``cutoff`` of 0 or more prunes by score; below 0, ``threshold`` is a soft threshold."""
+    prunes = cutoff >= 0
+    if lr <= 0 and cutoff > 0:  # a new grad_rms would move the weights
+        return
+    # A weight that is no longer its latent's image has been changed by someone else.
+    if latent is None:
+        position = weight
+    elif prunes:
+        position = unpruned(weight, latent, grad_rms, cutoff, tolerance)
+    else:
+        intact = (soft(latent, threshold) - weight).abs() <= tolerance * weight.abs()
+        position = latent.where(intact, weight + threshold * weight.sign())
+
     if step <= warmup:
-        exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    updates = min(step, warmup)
-    correction = 1 / (1 - beta2**updates) if updates > 0 else 0.0
-    step_size = lr**0.5 / ((exp_avg_sq * correction).sqrt() + floor).sqrt()
+        rate = (1 - beta2) / (1 - beta2**step)
+        grad_rms.copy_(((1 - rate) * grad_rms.square() + rate * grad.square()).sqrt())
+    else:
+        least = grad.abs() / _LARGEST_SURPRISE
+        grad_rms.copy_(least.where(least > grad_rms, grad_rms))
+    if lr <= 0:
+        return
 
-    position = weight
-    if latent is not None:
-        # A weight that is no longer its latent's image has been changed by someone else.
-        intact = (soft(latent, last_threshold) - weight).abs() <= tolerance * weight.abs()
-        position = latent.copy_(latent.where(intact, weight + last_threshold * weight.sign()))
+    floor = _FLAT_FLOOR if force == Force.FLAT else 1 / (num_data * scale)
+    step_size = lr**0.5 / (grad_rms + floor).sqrt()
     push = grad + slope(position, force, scale, shape) / num_data
-    if latent is not None:
-        push = torch.where(latent.abs() <= last_threshold, 0, push)
-
+    if latent is not None and not prunes:
+        push = torch.where(position.abs() <= threshold, 0, push)
     impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * normal
     momentum.mul_(beta1).add_(impulse, alpha=1 - beta1)
-    position.sub_(step_size * momentum)
-    if latent is not None:
-        weight.copy_(soft(latent, threshold))
+    position = position - step_size * momentum
+
+    if latent is None:
+        weight.copy_(position)
+    else:
+        latent.copy_(position)
+        weight.copy_(pruned(latent, grad_rms, cutoff) if prunes else soft(latent, threshold))

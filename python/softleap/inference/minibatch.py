@@ -1,0 +1,59 @@
+"""``fit(..., method="minibatch")``: chains of the approximate sampler, one after another."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from softleap.inference import models
+from softleap.inference.checkpoint import Checkpoint
+from softleap.inference.minibatch_chain import BLOCK_STEPS, Chain
+from softleap.inference.minibatch_plan import make_plan
+from softleap.inference.problem import Problem
+from softleap.inference.run import Options, Run
+
+_TRACE_POINTS = 1000
+
+
+def sample_minibatch(problem: Problem, options: Options) -> Run:
+    from tqdm.auto import tqdm
+
+    plan = make_plan(problem, options)
+    store = problem.new_store(plan.chains, plan.draws, plan.sparsity or 0.0)
+    points = min(math.ceil(plan.steps / BLOCK_STEPS), _TRACE_POINTS)
+    trace = torch.full((plan.chains, points), math.nan, dtype=torch.float64)
+    run = Run(store, "minibatch", plan.temperature, plan.sparsity, traces={"nll": trace})
+    run.settings = {
+        "epochs": plan.epochs,
+        "batch size": plan.batch_size,
+        "lr": plan.lr,
+        "warm-up": plan.warmup,
+        "steps": plan.steps,
+    }
+    live = models.tensors_of(problem.model)
+    start = {name: t.detach().to("cpu", copy=True) for name, t in live.items() if plan.chains > 1}
+    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, problem, plan, options.seed)
+    resumed = checkpoint.resume(store, trace) if checkpoint else None
+    chain = resumed or Chain(problem, plan, options.seed, 0)
+
+    total, done = plan.chains * plan.steps, chain.number * plan.steps + chain.step
+    try:
+        with tqdm(total=total, initial=done, unit="step", disable=not options.progress) as bar:
+            while done < total:
+                if chain.step == plan.steps:
+                    models.assign(problem.model, start)
+                    chain = Chain(problem, plan, options.seed, chain.number + 1)
+                before = chain.step
+                nll = chain.advance(store)
+                block, blocks = before // BLOCK_STEPS, math.ceil(plan.steps / BLOCK_STEPS)
+                trace[chain.number, block * points // blocks] = nll
+                done += chain.step - before
+                if checkpoint:
+                    checkpoint.save(chain, store, trace, now=done == total)
+                bar.set_description("sampling" if chain.step > plan.warmup else "warm-up", False)
+                bar.set_postfix_str(f"nll={nll:.3f}", refresh=False)
+                bar.update(chain.step - before)
+    except KeyboardInterrupt:
+        run.interrupted = True
+    return run
