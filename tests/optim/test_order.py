@@ -78,7 +78,7 @@ def test_observe_and_tensors_and_closures_all_give_the_cost():
 def test_a_group_added_later_joins_the_schedule():
     optimizer = sl.IHLAdam([torch.zeros(1)])
     for cost in FALLING:
-        optimizer.observe(cost)
+        optimizer.step(loss=cost)
     optimizer.add_param_group({"params": [torch.zeros(1)]})
     assert optimizer.param_groups[1]["order"] == optimizer.param_groups[0]["order"] < 0.61
 

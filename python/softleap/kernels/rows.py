@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,29 @@ def _local(tensor: Tensor, first: Tensor, label: str) -> Tensor:
         raise TypeError(f"{label} is a {type(tensor).__name__}, which has no memory of its own")
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach()
+
+
+def _shards_of(row: Sequence[Any]) -> Sequence[Tensor | None]:
+    placements = getattr(row[0], "placements", None)
+    if placements is None or any(placement.is_partial() for placement in placements):
+        return row
+    shards = []
+    for tensor in row:
+        if tensor is not None:
+            if getattr(tensor, "placements", None) != placements:
+                return row
+            tensor = tensor._local_tensor
+            if type(tensor) is not Tensor:
+                return row
+        shards.append(tensor)
+    return shards
+
+
+def local_columns(columns: Sequence[Sequence[Tensor | None]]) -> Sequence[Sequence[Tensor | None]]:
+    """Swaps DTensors that are placed alike for their shards, at a small part of ``admit``'s cost.
+    Every other row is left for ``admit``."""
+    rows = map(_shards_of, zip(*columns, strict=True))
+    return [list(column) for column in zip(*rows, strict=True)] or columns
 
 
 def _check(tensor: Tensor, written: bool, label: str) -> None:

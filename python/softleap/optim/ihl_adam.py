@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from array import array
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from softleap.kernels import rules
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
+from softleap.optim.options import check_betas, check_rates, is_one_number
 from softleap.optim.order import (
     UNSEEN,
     CostOrder,
@@ -30,8 +29,9 @@ _AMSGRAD_STATE = (*_STATE, "max_exp_avg_sq")
 _STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _is_one_number(value: object) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+def _check_loss(loss: object) -> None:
+    if isinstance(loss, Tensor) and loss.numel() != 1:
+        raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
 
 
 def _order_of(group: Group, track: CostTrack) -> float:
@@ -81,6 +81,7 @@ class IHLAdam(KernelOptimizer):
     """
 
     _execution_hints = ("backend", "foreach", "fused", "capturable", "differentiable")
+    _takes_shards = True
     _expects_cost = False
 
     def __init__(
@@ -121,22 +122,29 @@ class IHLAdam(KernelOptimizer):
             "state_dtype": state_dtype,
             "backend": backend,
             "cost": UNSEEN,
+            "observed": (),  # in the first group: the sum and count of costs awaiting a step
             "adam_moments": (),  # places in the group whose moments are still in Adam's units
         }
         super().__init__(params, defaults, process_group)
 
     def _check_group(self, group: Group) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            if torch.as_tensor(group[name]).numel() != 1 or not 0 <= group[name] < math.inf:
-                raise ValueError(f"{name} must be one finite number, at least 0: {group[name]}")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}")
-        if not 0 < group["delta"] < math.inf:
-            raise ValueError(f"delta must be positive, not {group['delta']}")
+        check_rates(group, "lr", "eps", "weight_decay", "delta")
+        check_betas(group)
+        if not group["delta"]:
+            raise ValueError("delta must be positive, or a weight at zero would stay there")
+        for name in ("amsgrad", "maximize", "decoupled_weight_decay"):
+            group[name] = bool(group[name])
         if group["state_dtype"] not in _STATE_DTYPES:
             raise ValueError(
                 f"state_dtype must be bfloat16, float32 or float64, not {group['state_dtype']}: "
                 "squared gradients need float32's range"
+            )
+        if group["state_dtype"] == torch.bfloat16 and any(
+            param.is_complex() for param in group.get("params", ())
+        ):
+            raise ValueError(
+                "state_dtype=torch.bfloat16 has no complex form: give complex parameters a group "
+                "with state_dtype=None"
             )
         for name in ("capturable", "differentiable"):
             if group[name]:
@@ -156,35 +164,48 @@ class IHLAdam(KernelOptimizer):
 
     def _state_dtype(self, key: str, param: Tensor, group: Group) -> torch.dtype:
         chosen: torch.dtype | None = group["state_dtype"]
-        if param.is_complex():  # there is no complex bfloat16
+        if param.is_complex():
             return torch.promote_types(chosen or param.dtype, torch.complex64)
         return chosen or (torch.float32 if param.dtype == torch.float16 else param.dtype)
 
     def _adopt_group(self, saved: Group, own: Group) -> None:
-        if "order" not in saved:
+        if "format" not in saved:  # Adam's
             # Converted at the next step, since the weights may not have been loaded yet.
             saved["adam_moments"] = tuple(range(len(saved["params"])))
         super()._adopt_group(saved, own)
 
+    @torch._disable_dynamo
     def observe(self, loss: Tensor | float) -> None:
-        """Gives the order's schedule a cost, for training loops that call a bare ``step()``."""
-        track = self._track_after(loss)
-        for group in self.param_groups:
-            group["cost"], group["order"] = track, _order_of(group, track)
+        """Gives a cost to the next ``step()``, for loops that cannot pass it there. That step
+        takes the mean of those given since the last, such as one for each micro-batch."""
+        _check_loss(loss)
+        if not isinstance(loss, Tensor):
+            loss = float(loss)
+        elif loss.is_cpu and type(loss) is Tensor:
+            loss = loss.item()
+        else:  # reading it would wait for the device
+            loss = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
+        first = self.param_groups[0]
+        total, count = first["observed"] or (0.0, 0)
+        first["observed"] = total + loss, count + 1
 
     @kernel_step
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
     ) -> Any:
-        """One update. The cost is ``loss``, or else what ``closure`` returns; with neither, the
-        order stays as it is. Returns what ``closure`` returns."""
+        """One update. The cost is ``loss``, or else what was observed, or else what ``closure``
+        returns; with none, the order stays as it is. Returns what ``closure`` returns."""
         returned = None
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
-            if loss is None and _is_one_number(returned):  # Adam lets a closure return anything
-                loss = returned
         groups = self.param_groups
+        observed = groups[0]["observed"]
+        if loss is None:
+            if observed:
+                loss = observed[0] / observed[1]
+            elif returned is not None and is_one_number(returned):  # it may be anything
+                loss = returned
         track = groups[0]["cost"] if loss is None else self._track_after(loss)
         if loss is None and self._expects_cost:
             self._warn_if_blind(track)
@@ -206,6 +227,8 @@ class IHLAdam(KernelOptimizer):
         self._apply(rules.IHL_ADAM, active, (exp_avgs, exp_avg_sqs, peaks), settings)
 
         # Only now, so that a step that fails changes nothing.
+        if observed:
+            groups[0]["observed"] = ()
         for number, group in enumerate(groups):
             group["cost"], group["order"] = track, orders[number]
             if foreign := group["adam_moments"]:
@@ -217,10 +240,11 @@ class IHLAdam(KernelOptimizer):
         track: CostTrack = first["cost"]
         if all(type(group["alpha"]) is float for group in self.param_groups):
             return track
-        if isinstance(loss, Tensor) and loss.numel() != 1:
-            raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
+        _check_loss(loss)
         if is_distributed(self.process_group):
-            device = next(p for group in self.param_groups for p in group["params"]).device
+            params = (param for group in self.param_groups for param in group["params"])
+            # A rank of a partitioned optimizer may own no parameter.
+            device = next((param.device for param in params), torch.device("cpu"))
             loss = mean_over(self.process_group, loss, device)
         cost = loss.item() if isinstance(loss, Tensor) else float(loss)
         return track_after(track, -cost if first["maximize"] else cost)

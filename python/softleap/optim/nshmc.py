@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from softleap.kernels import rules
-from softleap.kernels.rows import admit, is_sharded
+from softleap.kernels.rows import admit
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
 from softleap.optim.closure import ClosureTarget
 from softleap.optim.geometry import STATE_KEYS, Block
@@ -202,6 +202,7 @@ class NSHMC(KernelOptimizer):
             if not param.requires_grad or not param.numel():
                 continue
             name = self.describe(key)
+            self._refuse_shards([param])
             _require_supported(param, name)
             admit(rules.SOFT_THRESHOLD, [param], 1, name)
             if (owner := owners.get(param.data_ptr())) is param:
@@ -270,8 +271,6 @@ class NSHMC(KernelOptimizer):
 
 
 def _require_supported(param: Tensor, name: str) -> None:
-    if is_sharded(param):
-        raise TypeError(f"{name} is a DTensor, and NSHMC cannot take shards: use DDP, not FSDP")
     if param.dtype not in (torch.float32, torch.float64):
         raise TypeError(
             f"{name} is {param.dtype}; NSHMC needs float32 or float64, since a trajectory must "

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softleap.kernels.rows import is_sharded
+
 # None is every rank, once torch.distributed is up. False is this process alone.
 Ranks: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 
@@ -17,11 +19,20 @@ def is_distributed(ranks: Ranks) -> bool:
     return ranks is not False and dist.is_available() and dist.is_initialized()
 
 
+def _carrier(ranks: Ranks, device: torch.device) -> torch.device:
+    """``device``, unless the ranks cannot send from it, as with NCCL and offloaded parameters."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(ranks or None).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
 def mean_over(ranks: Ranks, value: Tensor | float, device: torch.device) -> Tensor:
     """The mean of a scalar over the ranks, on ``device``. Every rank must call it."""
-    total = torch.as_tensor(value, dtype=torch.float64).detach().to(device, copy=True)
+    value = torch.as_tensor(value, dtype=torch.float64).detach()
+    if is_sharded(value):
+        value = value.full_tensor()  # type: ignore[attr-defined]
+    total = value.to(_carrier(ranks, device), copy=True)
     dist.all_reduce(total, group=ranks or None)
-    return total / dist.get_world_size(ranks or None)
+    return total.to(device) / dist.get_world_size(ranks or None)
 
 
 def agreed_seed(seed: int | None, ranks: Ranks, device: torch.device) -> int:
@@ -31,6 +42,6 @@ def agreed_seed(seed: int | None, ranks: Ranks, device: torch.device) -> int:
     seed = operator.index(seed) % 2**63
     if not is_distributed(ranks):
         return seed
-    shared = torch.tensor(seed, device=device)
+    shared = torch.tensor(seed, device=_carrier(ranks, device))
     dist.broadcast(shared, group=ranks or None, group_src=0)
     return int(shared)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from softleap.kernels import rules
 from softleap.kernels.force import Force
-from softleap.kernels.rows import is_sharded
 from softleap.kernels.stochastic import LATENT_TOLERANCE, NO_CUTOFF
 from softleap.optim import group_priors, pruning
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
 from softleap.optim.group_priors import Member, fixed_of
+from softleap.optim.options import check_betas, check_rates
 from softleap.optim.ranks import Ranks, agreed_seed
 from softleap.priors import Laplace, Prior
 
@@ -100,11 +100,8 @@ class StochasticNSHMC(KernelOptimizer):
     def _check_group(self, group: Group) -> None:
         if group["num_data"] is None:
             raise TypeError("StochasticNSHMC needs num_data, the number of training examples")
-        for name in ("lr", "temperature"):
-            if torch.as_tensor(group[name]).numel() != 1 or not 0 <= group[name] < math.inf:
-                raise ValueError(f"{name} must be one finite number, at least 0: {group[name]}")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}")
+        check_rates(group, "lr", "temperature")
+        check_betas(group)
         for name in ("num_data", "hyper_scale"):
             if group[name] is not None and not 0 < group[name] < math.inf:
                 raise ValueError(f"{name} must be positive, not {group[name]}")
@@ -123,11 +120,6 @@ class StochasticNSHMC(KernelOptimizer):
         fixed_of(group)
         if "params" not in group:
             return
-        if any(map(is_sharded, group["params"])):
-            raise TypeError(
-                "StochasticNSHMC cannot take DTensor shards: its noise, prior scales and cutoff "
-                "belong to whole tensors. Use DistributedDataParallel"
-            )
         group.setdefault("inferred", group_priors.first_inferred(group))
         group.setdefault("cutoffs", (0.0,) * len(group["params"]))
 
