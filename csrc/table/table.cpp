@@ -66,12 +66,10 @@ const Kernel& kernel_at(int rule) {
 
 }  // namespace
 
-Table::Table(int rule, const Request& request, int device_type, int device_index)
+Table::Table(int rule, const Request& request, Home home)
     : kernel_(kernel_at(rule)),
       chains_(request.chains),
       user_operands_(request.user_operands),
-      device_type_(device_type),
-      device_index_(device_index),
       settings_(request.settings.request()) {
   if (static_cast<int>(request.columns.size()) != kernel_.operands || chains_ < 1) {
     throw py::value_error("a rule takes one column per operand and at least one chain");
@@ -81,6 +79,7 @@ Table::Table(int rule, const Request& request, int device_type, int device_index
   for (int k = 0; k < kernel_.operands; ++k) columns[k] = items_of(request.columns[k], rows);
   const auto steps = PyList_Check(request.steps.ptr()) ? items_of(request.steps, rows) : nullptr;
   const auto keys = request.keys.is_none() ? nullptr : items_of(request.keys, rows);
+  if (home == Home::kFirstTensor) adopt_device(columns[0], rows);
 
   settings_stride_ = settings_.size == kernel_.settings ? 0 : kernel_.settings;
   if (settings_.format != "d" || !PyBuffer_IsContiguous(settings_.view(), 'C') ||
@@ -91,6 +90,8 @@ Table::Table(int rule, const Request& request, int device_type, int device_index
   segments_.reserve(rows * chains_);
   spans_.reserve(rows * chains_ * kernel_.operands);
   counters_.reserve(steps ? rows : 0);
+  // A plain number in an optimizer's state would never advance.
+  const bool needs_counters = steps != nullptr && user_operands_ <= kMaxOperands;
   const u64 stream = stream_of(request.seed, kernel_.name);
   for (i64 row = 0; row < rows; ++row) {
     PyObject* tensors[kMaxOperands];
@@ -98,12 +99,21 @@ Table::Table(int rule, const Request& request, int device_type, int device_index
     Segment common{};
     common.settings = static_cast<const double*>(settings_.ptr) + row * chains_ * settings_stride_;
     const u64 key = keys ? py::cast<u64>(keys[row]) : static_cast<u64>(row);
-    if (!read_step(steps ? steps[row] : request.steps.ptr(), common.step) ||
+    if ((needs_counters && PyLong_Check(steps[row])) ||
+        !read_step(steps ? steps[row] : request.steps.ptr(), common.step) ||
         !add_row(row, tensors, common, stream, key)) {
       declined_.push_back(row);
     }
   }
   decline_overlaps();
+}
+
+void Table::adopt_device(PyObject* const* tensors, i64 count) {
+  TensorView view;
+  if (std::any_of(tensors, tensors + count, [&](PyObject* t) { return read_tensor(t, view); })) {
+    device_type_ = view.device_type;
+    device_index_ = view.device_index;
+  }
 }
 
 void Table::decline_overlaps() {
@@ -183,6 +193,22 @@ bool Table::overlap(Span* first, Span* last) {
     if (span->written) written_end = std::max(written_end, span->end);
   }
   return false;
+}
+
+double* Table::sums_in(py::handle tensor, i64 count) const {
+  if (kernel_.sums == 0) return nullptr;
+  TensorView view;
+  bool valid = read_tensor(tensor.ptr(), view) && view.device_type == device_type_ &&
+               view.device_index == device_index_ && view.format() == Format::kFloat64;
+  i64 size = 1;
+  for (int d = valid ? view.ndim - 1 : -1; d >= 0; size *= view.shape[d--]) {
+    valid &= view.shape[d] <= 1 || view.strides[d] == size;
+  }
+  if (!valid || size != count * kernel_.sums) {
+    throw py::value_error(
+        "sums must be a contiguous float64 tensor of (rows, chains, sums) on the tensors' device");
+  }
+  return reinterpret_cast<double*>(view.data);
 }
 
 void Table::advance_counters() const {

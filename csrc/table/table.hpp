@@ -20,9 +20,12 @@ struct Request {
   pybind11::object keys;   // None, or per row the int that names its parameter
 };
 
+// The device on which a table's tensors must all be.
+enum class Home { kCpu, kFirstTensor };
+
 class Table {
  public:
-  Table(int rule, const Request& request, int device_type = kCpuDevice, int device_index = 0);
+  Table(int rule, const Request& request, Home home = Home::kCpu);
 
   // The rows that a kernel cannot take as they are; or [-1] if the only fault is that rows
   // share memory. The table may run only if this is empty.
@@ -30,6 +33,10 @@ class Table {
 
   const Kernel& kernel() const { return kernel_; }
   const std::vector<Segment>& segments() const { return segments_; }
+
+  // The memory of a contiguous float64 tensor on the table's device, with the rule's sums for
+  // each of `count` things. Null if the rule has none.
+  double* sums_in(pybind11::handle tensor, i64 count) const;
 
   // A counted row runs at the step after its counter's value. This stores that step.
   void advance_counters() const;
@@ -42,12 +49,14 @@ class Table {
   };
 
   bool add_row(i64 row, PyObject* const* tensors, const Segment& common, u64 stream, u64 key);
+  void adopt_device(PyObject* const* tensors, i64 count);
   void decline_overlaps();
   bool read_step(PyObject* step, u64& value);
   static bool overlap(Span* first, Span* last);
 
   const Kernel& kernel_;
-  const int chains_, user_operands_, device_type_, device_index_;
+  const int chains_, user_operands_;
+  int device_type_ = kCpuDevice, device_index_ = 0;
   pybind11::buffer_info settings_;
   i64 settings_stride_;
   std::vector<Segment> segments_;

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,47 +15,69 @@ from softleap.kernels.reference.precision import round_into
 if TYPE_CHECKING:
     from softleap.kernels.rules import Rule
 
-_CHUNK = 2**22  # elements at a time, which bounds the temporaries
+CHUNK = 2**22  # elements at a time, which bounds the temporaries
 
 
-def run_segment(
-    rule: Rule,
-    dense: Sequence[Tensor | None],
-    settings: Sequence[float],
-    *,
-    seed: int,
-    chain: int,
-    key: int,
-    step: int,
-    sums: Tensor | None,
-) -> None:
-    """``dense`` are gapless and laid out alike; elements count in memory order."""
-    flat = {k: t.as_strided((t.numel(),), (1,)) for k, t in enumerate(dense) if t is not None}
-    is_double = any(t.dtype == torch.float64 for t in flat.values())
+@dataclass(slots=True)
+class Segment:
+    """One chain of one row."""
+
+    dense: Sequence[Tensor | None]  # gapless and laid out alike; elements count in memory order
+    settings: tuple[float, ...]
+    chain: int
+    key: int
+    step: int
+    sums: Tensor | None
+
+    def flat(self) -> dict[int, Tensor]:
+        """The operands that are present, by their place."""
+        present = ((k, t) for k, t in enumerate(self.dense) if t is not None)
+        return {k: t.as_strided((t.numel(),), (1,)) for k, t in present}
+
+    def noise_key(self, rule: Rule, seed: int) -> int:
+        return noise.mix(seed, *rule.name.encode(), self.chain, self.key)
+
+    def rounding_key(self) -> int:
+        return noise.mix(self.key, self.step)
+
+
+def widened(stored: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """The operands in the type of the arithmetic."""
+    is_double = any(t.dtype == torch.float64 for t in stored.values())
     dtype = torch.float64 if is_double else torch.float32
-    arguments: dict[str, Any] = dict(zip(rule.settings, settings, strict=True))
+    return {k: t if t.dtype == dtype else t.to(dtype) for k, t in stored.items()}
+
+
+def apply_rule(
+    rule: Rule, segment: Segment, values: Mapping[int, Tensor], drawn: Mapping[str, Tensor]
+) -> None:
+    """Updates ``values`` under the segment's settings, and adds to its sums."""
+    arguments: dict[str, Any] = dict(zip(rule.settings, segment.settings, strict=True))
     if "step" in rule.supplied:
-        arguments["step"] = step
-    if sums is not None:
-        sums.zero_()
+        arguments["step"] = segment.step
+    terms = rule.reference(*map(values.get, range(len(rule.operands))), **arguments, **drawn)
+    if terms and segment.sums is not None:
+        segment.sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
 
+
+def run_segment(rule: Rule, segment: Segment, seed: int) -> None:
+    flat = segment.flat()
+    if segment.sums is not None:
+        segment.sums.zero_()
     size = flat[0].numel()
-    for first in range(0, size, _CHUNK):
-        stored = flat if size <= _CHUNK else {k: t[first : first + _CHUNK] for k, t in flat.items()}
-        values = {k: t if t.dtype == dtype else t.to(dtype) for k, t in stored.items()}
-        for kind, draw in (("normal", noise.normal), ("uniform", noise.uniform)):
-            if kind in rule.supplied:
-                noise_key = noise.mix(seed, *rule.name.encode(), chain, key)
-                arguments[kind] = draw(values[0], first, step, noise_key)
-
-        terms = rule.reference(*map(values.get, range(len(dense))), **arguments)
-
-        if terms and sums is not None:
-            sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
+    for first in range(0, size, CHUNK):
+        stored = flat if size <= CHUNK else {k: t[first : first + CHUNK] for k, t in flat.items()}
+        values = widened(stored)
+        drawn = {
+            kind: draw(values[0], first, segment.step, segment.noise_key(rule, seed))
+            for kind, draw in (("normal", noise.normal), ("uniform", noise.uniform))
+            if kind in rule.supplied
+        }
+        apply_rule(rule, segment, values, drawn)
         for k, target in stored.items():
             if k not in rule.written or target is values[k]:
                 continue
             if target.element_size() == 2:
-                round_into(target, values[k], first, noise.mix(key, step), k)
+                round_into(target, values[k], first, segment.rounding_key(), k)
             else:
                 target.copy_(values[k])
