@@ -125,10 +125,9 @@ def test_sparse_model_says_what_to_pass():
         jittered_posterior(nn.Linear(4, 2), (X, Y), "categorical").sparse_model()
 
 
-def regression(change=lambda run: None, **choices):
+def regression(**choices):
     problem = Problem(nn.Linear(4, 1), (X, X[:, 0]), "gaussian", prior=SpikeSlab())
     run = jittered_run(problem, **{"draws": 300, "zeros": 0.0, **choices})
-    change(run)
     return finished(problem, run)
 
 
@@ -140,7 +139,7 @@ def test_summary_of_independent_draws():
 
 def test_summary_of_a_minibatch_run():
     summary = regression(method="minibatch", temperature=0.1, zeros=0.5, draws=5).summary()
-    assert summary.zeros == {"weight": 0.5, "bias": 0} and not summary.warnings
+    assert summary.zeros == {"weight": 0.5, "bias": 0}
     assert "approximate" in str(summary) and "0.1 (cold" in str(summary)
 
 
@@ -152,6 +151,8 @@ def test_summary_of_a_minibatch_run():
         ({"interrupted": True}, "interrupted"),
         ({"draws": 3}, "no telling"),
         ({"zeros": 0.5, "chains": 8}, "chains disagree"),
+        ({"method": "minibatch", "draws": 8, "chains": 1}, "may understate"),
+        ({"method": "minibatch", "spread": 9.0, "draws": 2}, "no better than a constant"),
     ],
 )
 def test_summary_warns_in_plain_words(choices, words):
@@ -173,5 +174,7 @@ def test_plot_shows_the_posteriors_own_figures(tmp_path):
         torch.arange(5, 10) + X[:, 0].std(correction=0).log()  # in the targets' units
     )
     assert [bar.get_width() for bar in zeros.patches] == [50]
-    assert reliability.lines[1].get_ydata()[-1] == post.evaluate((X, X[:, 0]))["coverage"]
+    assert (
+        reliability.collections[0].get_offsets()[-1, 1] == post.evaluate((X, X[:, 0]))["coverage"]
+    )
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

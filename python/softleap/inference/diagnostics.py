@@ -18,9 +18,7 @@ from softleap.inference.record import Record, describe_draws
 MIN_DRAWS = 8
 _RHAT_LIMIT = 1.05
 _ESS_LIMIT = 100
-# A minibatch run keeps a few draws to average, and does not claim to have explored.
-_MINIBATCH_RHAT_LIMIT = 1.5
-_MINIBATCH_MIN_DRAWS = 50
+_MINIBATCH_ESS_LIMIT = 20
 _DIVERGENT_SHARE = 0.01
 _LOW_ACCEPTANCE = 0.2
 
@@ -82,11 +80,13 @@ def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
     chains, draws, _ = predictions.shape
     who = "The chains disagree" if chains > 1 else "The chain drifts"
     if record.method == "minibatch":
-        comparable = chains > 1 and draws >= _MINIBATCH_MIN_DRAWS
-        if comparable and (rhat := convergence(predictions).median_rhat) > _MINIBATCH_RHAT_LIMIT:
+        # A cold run keeps its draws to average them, and does not claim to have explored.
+        judged = record.temperature >= 1 and draws >= MIN_DRAWS
+        if judged and (ess := convergence(predictions).median_ess) < _MINIBATCH_ESS_LIMIT:
             return [
-                f"{who} about their predictions (median R-hat {rhat:.2f}): read them as an "
-                "ensemble, not as samples of one distribution. More epochs may help."
+                f"The {chains * draws} draws are worth about {ess:.0f} independent ones. Their "
+                "mean prediction is usable, but their spread may understate the uncertainty. More "
+                'epochs, or method="exact", would explore further.'
             ]
         return []
     if draws < MIN_DRAWS:

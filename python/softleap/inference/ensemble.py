@@ -22,7 +22,7 @@ from softleap.inference.store import NOISE, DrawStore, draw_bytes
 _RUNNING = threading.RLock()
 # Draws run together under vmap while a group's activations stay in the cache.
 _GROUP_BYTES = 8 << 20
-_MIN_GROUP = 8
+_MIN_GROUP, _BEST_GROUP, _MIN_ROWS = 8, 32, 128
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Ensemble:
         self._live = models.tensors_of(model)
         self.device = self._live[self.names[0]].device
         self._forms: dict[object, tuple[InputForm, float]] = {}
+        self._weight_bytes = draw_bytes(store.slots, store.dtype, zeros=0)
         self._can_vmap = True
 
     @property
@@ -132,6 +133,9 @@ class Ensemble:
             )
         form, row_bytes = self._form(first[:count])
         rows = min(memory.chunk_rows(row_bytes, self.device), max_rows or len(source))
+        few_rows = int((_GROUP_BYTES / _BEST_GROUP - self._weight_bytes) / row_bytes)
+        if self._can_vmap and self.store.capacity >= _BEST_GROUP and few_rows >= _MIN_ROWS:
+            rows = min(rows, few_rows)  # narrow layers run faster on many draws than on many rows
         parts = sources.slices(len(source), rows)
         for part, fields in zip(parts, source.read(parts), strict=True):
             inputs = form(fields[:count])
@@ -143,8 +147,7 @@ class Ensemble:
     def groups(self, block: Block, every: int = 1) -> Iterator[Group]:
         """The block's outputs by chain and draw. Thinning keeps each chain's last draw."""
         length = self.store.capacity
-        weight_bytes = draw_bytes(self.store.slots, self.store.dtype, zeros=0)
-        together = int(_GROUP_BYTES / (block.rows * block.row_bytes + weight_bytes))
+        together = int(_GROUP_BYTES / (block.rows * block.row_bytes + self._weight_bytes))
         for index in range(len(self.store.counts)):
             start = (length - 1) % every
             while start < length:
@@ -169,7 +172,8 @@ class Ensemble:
         if len(weights[self.names[0]]) == 1:
             output = self._run_one(inputs, {name: value[0] for name, value in weights.items()})
         else:
-            output = self._run_together(inputs, weights)
+            with _RUNNING:
+                output = self._run_together(inputs, weights)
         return map_rows(lambda t: t[:, :1], output, 2, dim=1) if block.rows == 1 else output
 
     def _run_one(self, inputs: Inputs, weights: dict[str, Tensor]) -> Any:
@@ -182,13 +186,16 @@ class Ensemble:
         def run(draw: dict[str, Tensor]) -> Any:
             return torch.func.functional_call(self.model, draw, inputs)
 
+        attributes = models.tensor_attributes(self.model)
         try:
-            with _RUNNING, torch.no_grad(), warnings.catch_warnings():
+            with torch.no_grad(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(run)({n: w.to(self.device) for n, w in weights.items()})
         except (RuntimeError, ValueError, TypeError):  # a real fault recurs in the plain loop
             self._can_vmap = False
             return None
+        finally:
+            models.put_back(attributes)
 
 
 def _own_draw(output: Tensor) -> Tensor:

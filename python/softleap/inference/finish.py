@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from softleap.inference import batchnorm, estimates, metrics, models, sources
 from softleap.inference.ensemble import Ensemble
-from softleap.inference.likelihoods import Categorical, Custom
+from softleap.inference.likelihoods import Categorical, Custom, Gaussian
 from softleap.inference.problem import Problem
 from softleap.inference.record import Monitors, Record
 from softleap.inference.run import Run
@@ -107,6 +107,16 @@ def _monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
     return torch.cat(parts, 1).reshape(len(ensemble.store.counts), ensemble.store.capacity, rows)
 
 
+def _is_no_better_than_a_constant(problem: Problem, scores: Mapping[str, float]) -> bool:
+    targets = problem.subset_fields[-1][:_SCORED_ROWS].cpu()
+    values = problem.likelihood.targets(targets, torch.float64)
+    if isinstance(problem.likelihood, Gaussian):
+        variance = values.reshape(-1, problem.likelihood.columns).var(0, correction=0).mean()
+        return scores["rmse"] ** 2 > float(variance)
+    shares = values.long().flatten().bincount() / values.numel()
+    return scores["nll"] > float(torch.special.entr(shares).sum())
+
+
 def finish(problem: Problem, run: Run, seed: int) -> Contents:
     store = run.draws
     kept = store.keep_rectangle()
@@ -130,7 +140,14 @@ def finish(problem: Problem, run: Run, seed: int) -> Contents:
     pruned = _pruned(problem, ensemble, sample, nlls, every, run.sparsity) if has_zeros else None
     reliability = torch.empty(0, 3)
     if not isinstance(problem.likelihood, Custom):
-        reliability = metrics.evaluate(ensemble, problem.likelihood, sample, every).reliability
+        evaluation = metrics.evaluate(ensemble, problem.likelihood, sample, every)
+        reliability = evaluation.reliability
+        # The exact sampler's failures show in R-hat; a short minibatch run has only this.
+        if run.method == "minibatch" and _is_no_better_than_a_constant(problem, evaluation.metrics):
+            problem.notes.append(
+                "The posterior fits its training data no better than a constant would. Either the "
+                "inputs say nothing about the targets, or the run needs more epochs or another lr."
+            )
 
     record = Record(
         method=run.method,

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from softleap.inference import arguments, diagnostics
+from softleap.inference.checkpoint import stored_seed
 from softleap.inference.exact import sample_exact
 from softleap.inference.finish import finish
 from softleap.inference.likelihoods import Loss
@@ -22,7 +23,15 @@ from softleap.inference.seeding import seeded
 
 # Multiply-adds of one forward pass over the data, up to which "auto" samples exactly.
 EXACT_COST_LIMIT = 3e6
+# A single layer needs about a tenth of a network's gradients per draw.
+_SINGLE_LAYER_ALLOWANCE = 10
 _MAX_SEED = 2**63 - 1
+
+
+def _affordable_method(problem: Problem) -> str:
+    allowance = _SINGLE_LAYER_ALLOWANCE if len(problem.sampled) <= 2 else 1
+    cheap = problem.size * problem.row_cost <= allowance * EXACT_COST_LIMIT
+    return "exact" if cheap and not problem.random_data else "minibatch"
 
 
 def fit(
@@ -67,7 +76,8 @@ def fit(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     arguments.check_likelihood(likelihood, noise)
-    given_seed = arguments.whole("seed", seed, least=0, most=_MAX_SEED)
+    path = arguments.checkpoint_path(checkpoint)
+    known_seed = stored_seed(path) if seed is None else arguments.whole("seed", seed, 0, _MAX_SEED)
     options = Options(
         progress=bool(progress),
         draws=arguments.whole("draws", draws),
@@ -77,8 +87,8 @@ def fit(
         epochs=arguments.whole("epochs", epochs),
         batch_size=arguments.whole("batch_size", batch_size),
         lr=arguments.real("lr", lr),
-        checkpoint=arguments.checkpoint_path(checkpoint),
-        seed=int(torch.randint(2**31, ())) if given_seed is None else given_seed,
+        checkpoint=path,
+        seed=int(torch.randint(2**31, ())) if known_seed is None else known_seed,
     )
     method = arguments.required_method(method, options)
     device = next((p.device for p in model.parameters() if p.device.type != "meta"), None)
@@ -96,8 +106,7 @@ def fit(
         # Dropout changes the target, so a choice made on cost alone must not switch it on.
         problem.set_mode(dropout=method == "minibatch")
         if method == "auto":
-            cheap = problem.size * problem.row_cost <= EXACT_COST_LIMIT
-            method = "exact" if cheap and not problem.random_data else "minibatch"
+            method = _affordable_method(problem)
         run = (sample_exact if method == "exact" else sample_minibatch)(problem, options)
         if not any(run.draws.counts):
             raise KeyboardInterrupt("fit was interrupted before its first draw")

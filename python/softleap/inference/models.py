@@ -21,18 +21,41 @@ Inputs = tuple[Tensor, ...]
 PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
 
 
+Attributes = list[tuple[nn.Module, str, Tensor]]
+
+
+def tensor_attributes(model: nn.Module) -> Attributes:
+    """Tensors that are neither parameters nor buffers: a forward pass may leave them behind."""
+    return [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor)
+    ]
+
+
+def put_back(attributes: Attributes) -> None:
+    """What a pass under ``vmap`` leaves behind can be neither used nor copied."""
+    for module, name, value in attributes:
+        vars(module)[name] = value
+
+
 def private_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode, with half precision widened to float32."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    # Pruning and the older weight_norm keep computed tensors, which deepcopy refuses.
-    computed = {
+    # Two kinds of tensor that deepcopy refuses: computed ones, as pruning keeps, and lazy ones.
+    ready: dict[int, Any] = {
         id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
+        for _, _, value in tensor_attributes(model)
+        if not value.is_leaf
     }
-    private = copy.deepcopy(model, computed).eval()
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
+        ready[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
+    private = copy.deepcopy(model, ready).eval()
+    for parameter in private.parameters():
+        if not parameter.is_leaf:  # TorchScript's copies are differentiable clones
+            parameter.detach_().requires_grad_()
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in private.parameters()):
         private.float()
     return private

@@ -66,14 +66,13 @@ def _reliability(axes: Axes, table: Tensor, regression: bool, data_name: str) ->
         axes.set_axis_off()
         return
     claimed, observed, counts = table.T
-    error = (claimed * (1 - claimed) / counts).sqrt()
     axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1, label="ideal")
-    axes.errorbar(
-        claimed, observed, error, fmt="o", markersize=4, label="observed ± sampling error"
-    )
+    label = "observed" if regression else "observed (area: examples)"
+    areas = 30 if regression else 8 + 300 * counts / counts.sum()
+    axes.scatter(claimed, observed, areas, alpha=0.8, label=label, clip_on=False, zorder=3)
     labels = ("interval level", "coverage") if regression else ("confidence", "accuracy")
     axes.set(xlabel=labels[0], ylabel=labels[1], xlim=(0, 1.03), ylim=(-0.03, 1.03))
-    axes.legend(fontsize="small", loc="upper left")
+    axes.legend(fontsize="small", loc="lower right", markerscale=0.5)
 
 
 def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_name: str) -> None:
@@ -90,5 +89,7 @@ def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_na
     _trace(
         prediction, monitors.predictions[..., worst], "Least certain monitored prediction", "draw"
     )
+    is_categorical = summary.likelihood == "categorical"
+    prediction.set_ylabel("log-probability of its label" if is_categorical else "output")
     _zeros(zeros, summary)
     _reliability(reliability, monitors.reliability, summary.likelihood == "gaussian", data_name)

@@ -101,18 +101,19 @@ def _classify(likelihood: Categorical | Bernoulli, groups: Iterable[Group]) -> l
 
 
 def _regress(groups: Iterable[Group]) -> list[Tensor]:
-    moments, noises = Moments(), []
+    moments, noise_variance, log_noise = Moments(), Moments(), Moments()
     for group in groups:
         moments.add(group.output)
-        noises += [] if group.noise is None else [group.noise]
+        if group.noise is not None:
+            noise_variance.add(group.noise.square())
+            log_noise.add(group.noise.log())
     spread = moments.variance.sqrt()
-    if not noises:
+    if not log_noise.count:
         return [moments.mean, spread, spread]
-    noise = torch.cat(noises)
-    std = (moments.variance + noise.square().mean(0)).sqrt()
+    std = (moments.variance + noise_variance.mean).sqrt()
     # The entropy of a Gaussian with the mixture's variance, which bounds the mixture's own.
     entropy = std.log() + math.log(2 * math.pi * math.e) / 2
-    return [moments.mean, std, spread, entropy, (std.log() - noise.log().mean(0)).clamp_min(0)]
+    return [moments.mean, std, spread, entropy, (std.log() - log_noise.mean).clamp_min(0)]
 
 
 def _one_tensor(output: object) -> Tensor:

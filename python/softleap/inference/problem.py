@@ -104,11 +104,7 @@ class Problem:
             self.sampled = [units.convert_prior(s) for s in self.sampled]
             self._set_noise(noise, units, mean, variance)
         self._data = Data(self._source, self._intake, self.chunk_rows, self.batch_statistics)
-        self._starting_digest = digest(models.tensors_of(self.model).values())
-
-    @classmethod
-    def build(cls, model: nn.Module, data: Any, likelihood: str | Loss, **choices: Any) -> Problem:
-        return cls(model, data, likelihood, **choices)
+        self._attributes = models.tensor_attributes(self.model)
 
     def _refuse_non_finite(self, probe: sources.Fields) -> None:
         """Bad values among the probe rows would otherwise be blamed on the likelihood."""
@@ -154,6 +150,7 @@ class Problem:
     def release_model(self) -> nn.Module:
         """End the sampling: the model, in plain evaluation mode."""
         batchnorm.use_batch_statistics(self.batch_norms.values(), on=False)
+        models.put_back(self._attributes)
         self.model.zero_grad()
         return self.model.eval()
 
@@ -206,11 +203,17 @@ class Problem:
             return np.asarray(np.sqrt((2 * self.noise_prior[1] + rss) / self.noise_count))
         return draw_noise(rng, rss, self.noise_count, self.noise_prior, temperature)
 
-    def fingerprint(self) -> str:
-        """Equal for two problems only if a checkpoint of one may continue the other."""
-        description = [self.size, self.likelihood.name, self.infers_noise, self._starting_digest]
-        description += [(s.name, s.prior) for s in self.sampled]
+    def fingerprint(self, *, with_start: bool = True) -> str:
+        """Equal for two problems only if a checkpoint of one may continue the other.
+
+        Take it before sampling. Leave out a random start, which a restarted script cannot repeat.
+        """
+        description: list[object] = [self.size, self.likelihood.name, self.infers_noise]
+        description += [(s.name, tuple(s.value.shape), s.prior) for s in self.sampled]
+        description += [type(module).__name__ for module in self.model.modules()]
         tensors = [torch.tensor(list(repr(description).encode()))]
+        named = models.tensors_of(self.model).items()
+        tensors += [t for name, t in named if with_start or name not in self.user_priors]
         tensors += [] if self.noise is None else [self.noise]
         # Random inputs never repeat, so only their targets can be compared.
         parts = (digest([y] if self.random_data else [*x, y]) for x, y in self.chunks())

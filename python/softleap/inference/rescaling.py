@@ -81,10 +81,13 @@ def set_start(
     live = dict(model.named_parameters())
     if isinstance(likelihood, Gaussian):
         assert rescaling.units is not None
-        error = (rescaling.units.standardise(as_trained) - targets.cpu()).square().mean()
-        trained = float(error) < (as_fresh - targets).square().mean().minimum(
-            0.95 * targets.square().mean()
+        targets = targets.cpu()
+        error, fresh_error = (
+            (output - targets).square().mean() / targets.square().mean()
+            for output in (rescaling.units.standardise(as_trained), as_fresh.cpu())
         )
+        # Fresh weights may explain a little by luck; a weak model is known by its output's size.
+        trained = error < fresh_error and error < (0.95 if fresh_error > 10 else 0.5)
         if not trained:  # it may have been trained on other targets
             for name in rescaling.units.head:
                 live[name].div_(as_fresh.square().mean().sqrt().clamp_min(1))

@@ -106,7 +106,8 @@ def _find_head(forward: Forward, last_first: Sequence[Sampled]) -> list[Sampled]
 
 def _find_columns(forward: Forward, head: Sequence[Sampled]) -> list[Tensor] | None:
     """For each head tensor, the output column that its elements feed, ready to broadcast."""
-    values, point = [s.value for s in head], _random(head)
+    values: list[Tensor] = [s.value for s in head]
+    point = _random(head)
     plain, numbered = ([torch.zeros_like(value) for value in values] for _ in range(2))
     for sign in (1, -1):  # a final ReLU passes each column at one of the two
         with restoring(values):

@@ -1,0 +1,17 @@
+import re
+
+from softleap import demo
+
+
+def test_a_shortened_demo_learns_and_reports(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (x, y), test = demo.digits()
+    monkeypatch.setattr(demo, "digits", lambda: ((x[:100], y[:100]), test))
+    demo.main(epochs=40, draws=8)
+    printed = capsys.readouterr().out
+    accuracies = [float(value) for value in re.findall(r"accuracy ([\d.]+)%", printed)]
+    assert len(accuracies) == 5 and min(accuracies) > 70
+    assert re.search(r"acceptance rate (0\.[5-9]|1\.0)", printed)
+    assert len(re.findall(r"\dx ", printed)) == 2
+    assert "sparse_model(), 1,894 weights" in printed
+    assert (tmp_path / demo.PLOT).stat().st_size > 10_000
