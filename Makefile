@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard cmake/* csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test bench lint build
+BUILD := PYTHONPATH=$(abspath $(VENV))/headers $(PIP) install -q --no-build-isolation
+
+.PHONY: demo test bench lint build sanitize cross install-check
 
 demo: build
 	$(BIN)/python -m softleap demo
@@ -21,6 +24,29 @@ lint: build
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.[ch]pp' -o -name '*.cu')
 	$(BIN)/mypy
 
+# The native tests under AddressSanitizer and UBSan. Linux and GCC.
+sanitize: build
+	$(BUILD) --no-deps --upgrade --target $(VENV)/sanitized . \
+		--config-settings=build-dir=$(VENV)/sanitized-build \
+		--config-settings=cmake.define.SOFTLEAP_SANITIZE=ON --config-settings=install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 SOFTLEAP_SANITIZED=$(VENV)/sanitized \
+		$(BIN)/python -m pytest -p sanitized --capture=sys tests/kernels
+
+# NEON, and an x86-64 without AVX, under emulation. Needs g++-aarch64-linux-gnu and qemu-user.
+cross: build
+	PYTHONPATH=$(abspath $(VENV))/headers $(BIN)/cmake -S tests/cross -B $(VENV)/aarch64 \
+		-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(BIN)/cmake --build $(VENV)/aarch64
+	SOFTLEAP_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu $(VENV)/aarch64/runner" \
+		SOFTLEAP_RUNNER_ISA=neon \
+		$(BIN)/python -m pytest -m cross tests/cross
+
+# Installs the committed tree in each supported way, and runs the demo from another folder.
+install-check:
+	PYTHON=$(PYTHON) tests/install_check.sh
+
 build: $(VENV)/.built
 
 $(VENV)/.tools: requirements-dev.txt
@@ -32,8 +58,7 @@ $(VENV)/.tools: requirements-dev.txt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
-	PYTHONPATH=$(abspath $(VENV))/headers $(PIP) install -q --no-build-isolation \
-		--config-settings=build-dir=$(VENV)/build -e '.[dev]'
+	$(BUILD) --config-settings=build-dir=$(VENV)/build -e '.[$(EXTRAS)]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.tools pyproject.toml

@@ -30,10 +30,16 @@ endif()
 add_library(softleap_cpu STATIC "${csrc}/cpu/dispatch.cpp" "${csrc}/cpu/driver.cpp")
 target_link_libraries(softleap_cpu PUBLIC softleap_options)
 
-# Linked by name and never bundled: the loader then finds the runtime that torch has loaded.
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
+# A second OpenMP runtime in a process can hang or crash it, so threads come from torch's or none.
+if(APPLE)
+  # No library is linked: the symbols are found at load time, in the libomp that torch has loaded.
+  target_compile_options(softleap_cpu PRIVATE "SHELL:-Xpreprocessor -fopenmp")
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT WIN32)
+  # libgomp.so.1 is linked by name and never bundled, so the loader takes torch's copy.
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
   target_link_libraries(softleap_cpu PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "This compiler's OpenMP runtime is not torch's: the kernels will use one thread")
 endif()
 
 function(add_isa name arch bits gnu_flags msvc_flags)

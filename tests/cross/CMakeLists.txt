@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.22)
+project(softleap_runner LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 17)
+include(../../cmake/kernels.cmake)
+add_executable(runner runner.cpp)
+target_link_libraries(runner PRIVATE softleap_cpu)
