@@ -6,8 +6,8 @@ from softleap import demo
 def test_a_shortened_demo_learns_and_reports(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (x, y), test = demo.digits()
-    monkeypatch.setattr(demo, "digits", lambda: ((x[:100], y[:100]), test))
-    demo.main(epochs=40, draws=8)
+    monkeypatch.setattr(demo, "digits", lambda: ((x[:400], y[:400]), test))
+    demo.main(epochs=10, draws=8)
     printed = capsys.readouterr().out
     accuracies = [float(value) for value in re.findall(r"accuracy ([\d.]+)%", printed)]
     assert len(accuracies) == 5 and min(accuracies) > 70

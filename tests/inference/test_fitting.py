@@ -2,6 +2,7 @@
 
 import copy
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -155,6 +156,36 @@ def test_an_interrupt_keeps_the_draws_so_far(monkeypatch):
     counts = [0, 0]
     with pytest.raises(KeyboardInterrupt):
         fit()
+
+
+def test_an_interrupt_just_after_the_last_draw_loses_nothing(loops, monkeypatch):
+    finish, presses = fitting.finish, 1
+
+    def interrupted(*given):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return finish(*given)
+
+    monkeypatch.setattr(fitting, "finish", interrupted)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert fit().summary().draws == 3
+        presses = 2
+        with pytest.raises(KeyboardInterrupt):
+            fit()
+    finally:
+        assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+
+
+def test_inference_mode_changes_nothing(loops, tmp_path):
+    post = fit(nn.Linear(3, 2), sparsity=0.5)
+    with torch.inference_mode():
+        post.save(tmp_path / "p")
+        loaded = sl.load(tmp_path / "p", nn.Linear(3, 2))
+        inside, sparse = loaded.predict(X.double()), loaded.sparse_model()
+    assert_close(inside.interval(), loaded.predict(X).interval())
+    assert_close(inside.mean, post.predict(X).mean)
+    sparse(X).sum().backward()
 
 
 def with_old_style_pruning():

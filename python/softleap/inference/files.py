@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,18 +27,19 @@ def write(
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     metadata = {"format": f"softleap.{kind}", "version": str(version), "header": json.dumps(header)}
-    with tempfile.TemporaryDirectory(prefix=".softleap-", dir=target.parent) as folder:
-        partial = Path(folder, target.name)
-        partial.touch()
+    partial = target.with_name(f".softleap-{secrets.token_hex(8)}")
+    partial.touch(exist_ok=False)
+    try:
         mode = (target if target.exists() else partial).stat().st_mode
-        try:
-            save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, partial, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
+        save_file({n: t.cpu().contiguous() for n, t in tensors.items()}, partial, metadata)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)  # safetensors makes files that only their owner can read
         partial.replace(target)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read(

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +36,20 @@ def _affordable_method(problem: Problem) -> str:
     allowance = _SINGLE_LAYER_ALLOWANCE if len(problem.sampled) <= 2 else 1
     cheap = problem.size * problem.row_cost <= allowance * EXACT_COST_LIMIT
     return "exact" if cheap and not problem.random_data else "minibatch"
+
+
+@contextmanager
+def _surviving_one_interrupt() -> Iterator[None]:
+    """A Ctrl-C that comes just too late for the loop must not discard its draws. A second does."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def fit(
@@ -110,7 +128,8 @@ def fit(
         run = (sample_exact if method == "exact" else sample_minibatch)(problem, options)
         if not any(run.draws.counts):
             raise KeyboardInterrupt("fit was interrupted before its first draw")
-        contents = finish(problem, run, options.seed)
+        with _surviving_one_interrupt():
+            contents = finish(problem, run, options.seed)
 
     for message in diagnostics.trouble(contents.record, contents.monitors.predictions):
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)

@@ -40,6 +40,7 @@ def put_back(attributes: Attributes) -> None:
         vars(module)[name] = value
 
 
+@torch.inference_mode(False)  # or the copy could not be written to afterwards
 def private_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode, with half precision widened to float32."""
     if not isinstance(model, nn.Module):
@@ -108,6 +109,7 @@ class InputForm:
         return tuple(x[:, None] if self.as_column and x.ndim == 1 else x for x in moved)
 
 
+@torch.inference_mode(False)  # inference tensors have no version counter
 def find_input_form(
     model: nn.Module, inputs: Inputs, dtype: torch.dtype, device: torch.device
 ) -> tuple[InputForm, Any]:
