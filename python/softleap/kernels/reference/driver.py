@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softleap.kernels.reference import noise
-from softleap.kernels.reference.precision import round_into
+from softleap.kernels.reference.precision import dither_at, round_into
 
 if TYPE_CHECKING:
     from softleap.kernels.rules import Rule
@@ -37,8 +37,8 @@ class Segment:
     def noise_key(self, rule: Rule, seed: int) -> int:
         return noise.mix(seed, *rule.name.encode(), self.chain, self.key)
 
-    def rounding_key(self) -> int:
-        return noise.mix(self.key, self.step)
+    def dither(self, element: int, operand: int) -> int:
+        return dither_at(element, noise.mix(self.key, self.step), operand)
 
 
 def widened(stored: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -68,16 +68,17 @@ def run_segment(rule: Rule, segment: Segment, seed: int) -> None:
     for first in range(0, size, CHUNK):
         stored = flat if size <= CHUNK else {k: t[first : first + CHUNK] for k, t in flat.items()}
         values = widened(stored)
-        drawn = {
-            kind: draw(values[0], first, segment.step, segment.noise_key(rule, seed))
-            for kind, draw in (("normal", noise.normal), ("uniform", noise.uniform))
-            if kind in rule.supplied
-        }
+        drawn = {}
+        for kind in noise.KINDS.keys() & rule.supplied:
+            like = values[0]
+            quads = torch.arange(first // 4, (first + len(like) + 3) // 4, device=like.device)
+            padded = noise.draw(kind, quads, segment.step, segment.noise_key(rule, seed))
+            drawn[kind] = padded[: len(like)].to(like.dtype)
         apply_rule(rule, segment, values, drawn)
         for k, target in stored.items():
             if k not in rule.written or target is values[k]:
                 continue
             if target.element_size() == 2:
-                round_into(target, values[k], first, segment.rounding_key(), k)
+                round_into(target, values[k], segment.dither(first, k))
             else:
                 target.copy_(values[k])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -64,49 +64,54 @@ def _bundles(parts: list[_Part]) -> Iterator[list[_Part]]:
 
 
 def _run_bundle(rule: Rule, parts: list[_Part], seed: int) -> None:
+    sizes = [part.size for part in parts]
+    starts = [0, *accumulate(sizes)]
     columns = {k: [part.flat[k] for part in parts] for k in parts[0].flat}
     stored = {k: torch.cat(column) for k, column in columns.items()}
     values = widened(stored)
-    drawn = _noise(rule, parts, seed, values[0])
+    drawn = {
+        kind: _noise(kind, rule, parts, seed).to(values[0].dtype)
+        for kind in noise.KINDS.keys() & rule.supplied
+    }
     if rule.sums and (sums := [p.segment.sums for p in parts if p.segment.sums is not None]):
         torch._foreach_zero_(sums)
 
     # A rule takes its settings as numbers, so only segments with equal ones share a call.
-    first = 0
-    for _, group in groupby(parts, lambda part: id(part) if rule.sums else part.segment.settings):
-        run = list(group)
-        cut = slice(first, first := first + sum(part.size for part in run))
+    for _, group in groupby(
+        range(len(parts)), lambda i: i if rule.sums else parts[i].segment.settings
+    ):
+        places = list(group)
+        cut = slice(starts[places[0]], starts[places[-1] + 1])
         apply_rule(
             rule,
-            run[0].segment,
+            parts[places[0]].segment,
             {k: t[cut] for k, t in values.items()},
             {kind: t[cut] for kind, t in drawn.items()},
         )
 
-    for k in rule.written:
-        if k not in stored:
-            continue
+    for k in stored.keys() & rule.written:
         if stored[k].element_size() == 2:
-            _round(stored[k], values[k], parts, k)
+            # Each part's sequence, run back to where the bundle begins.
+            dithers = [part.segment.dither(-starts[i], k) for i, part in enumerate(parts)]
+            round_into(stored[k], values[k], _repeated(dithers, sizes, stored[k].device))
         else:
             stored[k] = values[k].to(stored[k].dtype)
-        torch._foreach_copy_(columns[k], stored[k].split([part.size for part in parts]))
+        torch._foreach_copy_(columns[k], stored[k].split(sizes))
 
 
-def _noise(rule: Rule, parts: list[_Part], seed: int, like: Tensor) -> dict[str, Tensor]:
-    return {
-        kind: torch.cat(
-            [
-                draw(like[: part.size], 0, part.segment.step, part.segment.noise_key(rule, seed))
-                for part in parts
-            ]
-        )
-        for kind, draw in (("normal", noise.normal), ("uniform", noise.uniform))
-        if kind in rule.supplied
-    }
+def _noise(kind: str, rule: Rule, parts: list[_Part], seed: int) -> Tensor:
+    device = parts[0].flat[0].device
+    counts = [(part.size + 3) // 4 for part in parts]
+    *starts, total = accumulate(counts, initial=0)
+    quads = torch.arange(total, device=device) - _repeated(starts, counts, device)
+    signed_keys = [(part.segment.noise_key(rule, seed) ^ 2**63) - 2**63 for part in parts]
+    padded = noise.draw(kind, quads, parts[0].segment.step, _repeated(signed_keys, counts, device))
+    pieces = [size for part in parts for size in (part.size, -part.size % 4)]
+    return torch.cat(padded.split(pieces)[::2])
 
 
-def _round(stored: Tensor, values: Tensor, parts: list[_Part], operand: int) -> None:
-    sizes = [part.size for part in parts]
-    for part, target, source in zip(parts, stored.split(sizes), values.split(sizes), strict=True):
-        round_into(target, source, 0, part.segment.rounding_key(), operand)
+def _repeated(values: list[int], counts: list[int], device: torch.device) -> Tensor:
+    """``repeat_interleave``, without its copy from the host, which would wait for the device."""
+    result = torch.zeros(sum(counts), dtype=torch.int64, device=device)
+    torch._foreach_add_(result.split(counts), values)
+    return result

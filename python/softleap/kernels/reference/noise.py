@@ -23,7 +23,7 @@ def mix(*values: int) -> int:
     return key
 
 
-def philox(quads: Tensor, step: int, key: int) -> Tensor:
+def philox(quads: Tensor, step: int, key: int | Tensor) -> Tensor:
     """Four signed 32-bit words for each int64 counter in ``quads``."""
     word0, word1 = quads & _LOW, quads >> 32 & _LOW
     word2, word3 = torch.full_like(quads, step & _LOW), torch.full_like(quads, step >> 32)
@@ -36,20 +36,22 @@ def philox(quads: Tensor, step: int, key: int) -> Tensor:
     return torch.stack((word0, word1, word2, word3), dim=1).int()
 
 
-def _words(like: Tensor, first: int, step: int, key: int) -> Tensor:
-    quads = torch.arange(first // 4, (first + like.numel() + 3) // 4, device=like.device)
-    return philox(quads, step, key).flatten()
+def _uniform(words: Tensor) -> Tensor:
+    """Uniform on [-1, 1]."""
+    return words.float() * 2.0**-31
 
 
-def uniform(like: Tensor, first: int, step: int, key: int) -> Tensor:
-    """Uniform on [-1, 1], for the elements from ``first`` (a multiple of four) on."""
-    return (_words(like, first, step, key).float() * 2.0**-31)[: like.numel()].to(like.dtype)
-
-
-def normal(like: Tensor, first: int, step: int, key: int) -> Tensor:
+def _normal(words: Tensor) -> Tensor:
     """Box-Muller in float32: a radius, and half a circle that one more bit mirrors."""
-    radial, angular = _words(like, first, step, key).view(-1, 2).unbind(1)
+    radial, angular = words.view(-1, 2).unbind(1)
     radius = ((radial & 0x7FFFFFFF).float() * 2.0**-31 + 2.0**-32).log().mul(-2).sqrt()
     angle = angular.float() * (2.0**-31 * math.pi / 2)
-    pairs = torch.stack((radius * angle.cos() * (1 - 2 * (angular & 1)), radius * angle.sin()), 1)
-    return pairs.flatten()[: like.numel()].to(like.dtype)
+    return torch.stack((radius * angle.cos() * (1 - 2 * (angular & 1)), radius * angle.sin()), 1)
+
+
+KINDS = {"normal": _normal, "uniform": _uniform}
+
+
+def draw(kind: str, quads: Tensor, step: int, key: int | Tensor) -> Tensor:
+    """Four float32 values for each counter, flat. A tensor gives each counter its own key."""
+    return KINDS[kind](philox(quads, step, key)).flatten()
