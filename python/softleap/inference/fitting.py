@@ -69,6 +69,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     progress: bool = True,
+    backend: str = "auto",
 ) -> Posterior:
     """Sample the posterior of a model's weights. The model itself is left as it was.
 
@@ -90,6 +91,7 @@ def fit(
         checkpoint: A file to save progress in, and to resume from if it exists ("minibatch").
         seed: Reproduces the fit. None takes one from torch's global generator.
         progress: Show a progress bar.
+        backend: The sampler's kernels: "auto", "native" or "reference" (plain PyTorch).
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -119,7 +121,13 @@ def fit(
         seeded(options.seed, device),
     ):
         problem = Problem(
-            model, data, likelihood, noise=noise, prior=prior, sparsity=options.sparsity
+            model,
+            data,
+            likelihood,
+            noise=noise,
+            prior=prior,
+            sparsity=options.sparsity,
+            backend=backend,
         )
         # Dropout changes the target, so a choice made on cost alone must not switch it on.
         problem.set_mode(dropout=method == "minibatch")

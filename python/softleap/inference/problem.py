@@ -20,6 +20,7 @@ from softleap.inference.rescaling import choose_rescaling, set_start
 from softleap.inference.sampled import PriorChoice, Sampled, choose_priors
 from softleap.inference.store import NOISE, DrawStore, Slot, draw_bytes
 from softleap.inference.units import Units
+from softleap.kernels import backend_for
 from softleap.optim.hyperparameters import draw_noise
 from softleap.priors import SpikeSlab
 
@@ -44,10 +45,13 @@ class Problem:
         noise: Noise | None = None,
         prior: PriorChoice = "auto",
         sparsity: float | None = None,
+        backend: str = "auto",
     ) -> None:
         self.model = models.private_copy(model)
         first = next((p for p in self.model.parameters() if p.requires_grad), torch.empty(0))
         self.dtype, self.device = first.dtype, first.device
+        backend_for(self.device, backend)  # refused now, if at all
+        self.backend = backend
         if not any(map(nn.parameter.is_lazy, self.model.parameters())):
             choose_priors(self.model, prior, sparsity)  # refuse these before reading any data
         self._source = sources.open_source(data, keep=True)

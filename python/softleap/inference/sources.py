@@ -96,7 +96,11 @@ class Columns:
             if isinstance(rows, slice):
                 yield tuple(field[rows] for field in self.fields)
             else:
-                yield tuple(field.index_select(0, rows.to(field.device)) for field in self.fields)
+                yield tuple(
+                    # A blocking copy would make the host wait for the GPU at every batch.
+                    field.index_select(0, rows.to(field.device, non_blocking=field.is_cuda))
+                    for field in self.fields
+                )
 
 
 @dataclass
