@@ -11,6 +11,7 @@ import sys
 import time
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class Result:
         return np.sum(each, axis=0)
 
     def distance(self, other: Result) -> float:
-        """The root mean square difference of the means, in standard errors: near 1 if they agree."""
+        """The means' root mean square difference in standard errors: near 1 if they agree."""
         variance = sum(r.values.var((0, 1)) / r.ess("mean") for r in (self, other))
         difference = self.values.mean((0, 1)) - other.values.mean((0, 1))
         return float(np.sqrt(np.mean(difference**2 / variance)))
@@ -46,21 +47,21 @@ def measure(problem: Problem, sampler: Sampler, seed: int) -> Result:
 
 
 def contenders(problem: Problem) -> dict[str, Sampler]:
-    """A dense mass is the peers' best on the regressions, and cannot be learned for the network."""
-    ours = ess_samplers.softleap_fit(problem)
-    if problem.held_out is not None:
-        return {
-            "softleap": ours,
-            "Pyro": ess_samplers.pyro_nuts(problem, chains=1, dense=False, depth=7),
-            "NumPyro": ess_samplers.numpyro_nuts(problem, chains=2, dense=False, depth=7),
-        }
-    compiled = ess_samplers.numpyro_nuts(problem, chains=4, dense=True)
-    return {
-        "softleap": ours,
-        "Pyro": ess_samplers.pyro_nuts(problem, chains=1, dense=True),
-        "NumPyro": compiled,
-        "NumPyro, compiled already": compiled,
-    }
+    """The peers run with each setting that came out best on some measure."""
+    pyro, numpyro = (
+        partial(f, problem) for f in (ess_samplers.pyro_nuts, ess_samplers.numpyro_nuts)
+    )
+    found = {"softleap": ess_samplers.softleap_fit(problem)}
+    if problem.held_out is not None:  # too many weights for a dense mass
+        found["Pyro, depth 8"] = pyro(chains=1, dense=False, depth=8)
+        for depth in (7, 10):
+            found[f"NumPyro, depth {depth}"] = numpyro(chains=1, dense=False, depth=depth)
+        return found
+    for mass, method in (("diagonal", "sequential"), ("dense", "vectorized")):
+        found[f"Pyro, {mass}"] = pyro(chains=1, dense=mass == "dense")
+        compiled = numpyro(chains=4, dense=mass == "dense", method=method)
+        found[f"NumPyro, {mass}"] = found[f"NumPyro, {mass}, second call"] = compiled
+    return found
 
 
 def report(problem: Problem) -> None:
@@ -88,7 +89,7 @@ def main(names: list[str]) -> None:
     warnings.simplefilter("ignore")
     every = problems()
     # A short run of each library first, for the modules that it imports on first use.
-    for sampler in contenders(replace(every[0], draws=10, warmup=10)).values():
+    for sampler in list(contenders(replace(every[0], draws=10, warmup=10)).values())[:3]:
         sampler(0)
     print(
         "| Posterior | Sampler | Chains | Seconds | Least ESS/s | Median ESS/s "

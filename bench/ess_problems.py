@@ -46,7 +46,7 @@ class Problem:
         return x
 
     def quantities(self, draws: Array) -> Array:
-        """The weights; for a network, whose weights are not identified, held-out log likelihoods."""
+        """The weights; or, since a network's are not identified, held-out log likelihoods."""
         if self.held_out is None:
             return draws
         x, y = self.held_out

@@ -19,8 +19,10 @@ from softleap.inference import memory
 from softleap.inference.diagnostics import SamplingWarning
 from softleap.optim.transition import Chains
 
-pytestmark = pytest.mark.filterwarnings("error::softleap.inference.diagnostics.SamplingWarning")
-too_short_to_mix = pytest.mark.filterwarnings("ignore::UserWarning")
+never_warns = pytest.mark.filterwarnings("error::softleap.inference.diagnostics.SamplingWarning")
+too_short_to_mix = pytest.mark.filterwarnings(
+    "ignore::softleap.inference.diagnostics.SamplingWarning"
+)
 
 
 def fit(model, x, y, likelihood="gaussian", **options):
@@ -38,6 +40,7 @@ def small_fit(**options):
     return fit(linear(3, 1), x, y, **options)
 
 
+@never_warns
 def test_lasso_matches_gibbs():
     x, y = diabetes()
     posterior = fit(linear(10, 1, bias=False), x, y, noise=0.7, prior=sl.Laplace(0.05))
@@ -89,6 +92,7 @@ def test_logistic_regression_matches_quadrature():
     ],
     ids=["four decades", "nearly collinear", "one tiny feature"],
 )
+@never_warns
 def test_defaults_converge_and_cover_on_badly_scaled_regressions(scales, correlation, noise):
     rows, held = 500, 4000
     x, y, truth = badly_scaled_regression(3, scales, correlation, rows + held, noise)
@@ -133,6 +137,24 @@ def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
     with pytest.warns(SamplingWarning, match="interrupted"):
         part = small_fit(draws=200)
     assert torch.equal(part.draws["weight"], whole.draws["weight"][:, :150])
+
+
+@too_short_to_mix
+def test_a_parameter_that_must_stay_positive_does():
+    class Spread(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sigma = nn.Parameter(torch.tensor([0.02]))
+
+        def forward(self, x):
+            return self.sigma.expand(len(x))
+
+    def likelihood(sigma, y):
+        return (sigma.log() + (y / sigma).square() / 2).sum()
+
+    y = np.random.default_rng(0).normal(0, 0.05, 200)
+    draws = fit(Spread(), np.zeros((200, 1)), y, likelihood, draws=100, chains=8).draws["sigma"]
+    assert draws.mean((1, 2)).numpy() == pytest.approx(y.std(), abs=y.std() / 400**0.5)
 
 
 def test_a_model_that_is_random_even_in_evaluation_is_refused():

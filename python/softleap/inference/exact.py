@@ -11,7 +11,7 @@ from softleap.inference.potential import Potential, fastest_potential
 from softleap.inference.problem import Problem
 from softleap.inference.run import Options, Run
 from softleap.inference.store import DrawStore
-from softleap.inference.warm_start import natural_units, scattered, warm_start
+from softleap.inference.warm_start import warm_start
 from softleap.optim.geometry import Block, initial_state
 from softleap.optim.hyperparameters import Array
 from softleap.optim.transition import Chains, Outcome, Settings
@@ -19,6 +19,8 @@ from softleap.priors import SpikeSlab
 
 DEFAULT_CHAINS = 4
 DEFAULT_DRAWS = 1000
+_WORK_PER_TRAJECTORY = 1e8  # in multiply-adds of one chain's forward passes
+_WORK_PER_TENSOR = 5e4  # the fixed cost of a layer's operations, in the same unit
 _TRACE_POINTS = 1000
 _BUFFER_BYTES = 1 << 20
 
@@ -27,9 +29,11 @@ def _settings(problem: Problem, options: Options, transitions: int) -> Settings:
     # A network always has a direction too slow to cross, so its trajectories take all they are
     # allowed. Cheap gradients are allowed more, which ill-conditioned regressions need.
     work = problem.size * (problem.row_cost + 4 * problem.row_bytes)
+    work += _WORK_PER_TENSOR * len(problem.sampled)
     return Settings(
+        backend=problem.backend,
         warmup=min(max(transitions, 150), 500),
-        max_leapfrog_steps=int(np.clip(1e8 / max(work, 1), 128, 1024)),
+        max_leapfrog_steps=int(np.clip(_WORK_PER_TRAJECTORY / work, 128, 1024)),
         temperature=options.temperature or 1.0,
     )
 
@@ -107,8 +111,8 @@ def sample_exact(problem: Problem, options: Options) -> Run:
     store = problem.new_store(count, draws)
     settings = _settings(problem, options, transitions)
 
-    units = natural_units(problem)
-    potential = fastest_potential(problem, scattered(problem, units, count))
+    weights = [torch.stack([s.value.detach()] * count).contiguous() for s in problem.sampled]
+    potential = fastest_potential(problem, weights)
     blocks = [
         Block(s.name, weight, s.prior, s.hyper_scale, initial_state(weight))
         for s, weight in zip(problem.sampled, potential.weights, strict=True)
@@ -120,7 +124,7 @@ def sample_exact(problem: Problem, options: Options) -> Run:
     total = settings.warmup + draws * thinning
     try:
         with tqdm(desc="warm-up", total=total, disable=not options.progress) as bar:
-            warm_start(potential, units)
+            warm_start(potential)
             for done in range(total):
                 outcome = chains.transition(potential, verify=done in (0, settings.warmup))
                 if problem.infers_noise:

@@ -44,7 +44,7 @@ class Potential:
 
     def set_noise(self, sigma: Array) -> None:
         self.term_weights[...] = 0.5 / sigma**2
-        self._seeds.copy_(torch.from_numpy(self.term_weights))
+        self._seeds.copy_(torch.from_numpy(self.term_weights), non_blocking=True)
 
     def evaluate(self) -> tuple[Tensor, list[Tensor]]:
         params = [sampled.value for sampled in self.problem.sampled]
@@ -124,7 +124,8 @@ def _agree(replayed: Potential, plain: Potential) -> bool:
     saved = [weight.clone() for weight in plain.weights]
     try:
         for weight in plain.weights:
-            weight.mul_(torch.empty_like(weight).uniform_(0.5, 1.5, generator=generator))
+            factors = torch.empty_like(weight).uniform_(0.5, 1.5, generator=generator)
+            weight.mul_(factors).add_(factors, alpha=0.01)
         (terms, grads), (true_terms, true_grads) = replayed.evaluate(), plain.evaluate()
     finally:
         torch._foreach_copy_(plain.weights, saved)

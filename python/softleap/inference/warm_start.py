@@ -21,7 +21,7 @@ _LEARNING_RATE = 0.15  # in each weight's unit
 _PROBES = 4
 
 
-def natural_units(problem: Problem) -> list[Tensor]:
+def _natural_units(problem: Problem) -> list[Tensor]:
     """For each weight, the size at which it would carry its share of an output of size 1.
 
     That is its tensor's ``hyper_scale`` only if the inputs happen to be standardised.
@@ -44,21 +44,13 @@ def natural_units(problem: Problem) -> list[Tensor]:
     ]
 
 
-def scattered(problem: Problem, units: list[Tensor], chains: int) -> list[Tensor]:
-    """Each chain's weights. R-hat means little unless the chains start apart."""
-    weights = []
-    for sampled, unit in zip(problem.sampled, units, strict=True):
-        value = sampled.value.detach()
-        noise = torch.randn((chains, *value.shape), dtype=value.dtype, device=value.device)
-        weights.append(noise.mul_(0.25 * unit.clamp_max(sampled.hyper_scale)).add_(value))
-    return weights
-
-
 def _descend(potential: Potential, units: list[Tensor]) -> None:
     """IHL-Adam on the likelihood alone: a prior whose scale is not yet known would hold it back."""
     weights = potential.weights
     scaled = [weight / unit for weight, unit in zip(weights, units, strict=True)]
-    optimizer = IHLAdam(scaled, betas=(0.8, 0.9), process_group=False)
+    optimizer = IHLAdam(
+        scaled, betas=(0.8, 0.9), process_group=False, backend=potential.problem.backend
+    )
     for step in range(_STEPS):
         terms, grads = potential.evaluate()
         for value, grad, unit in zip(scaled, grads, units, strict=True):
@@ -87,29 +79,47 @@ def _energy(potential: Potential) -> Array:
     hyper = Hyperparameters(priors, sizes, [s.hyper_scale for s in problem.sampled], chains)
     sums = weights[0].new_zeros((len(weights), chains, 3), dtype=torch.float64)
     absent = [None] * len(weights)
-    launch(rules.ENERGY, (weights, absent, absent), hyper.kernel_settings, chains=chains, sums=sums)
+    launch(
+        rules.ENERGY,
+        (weights, absent, absent),
+        hyper.kernel_settings,
+        chains=chains,
+        sums=sums,
+        backend=problem.backend,
+    )
     _, statistic, nonzero = np.moveaxis(sums.cpu().numpy(), -1, 0)
     energy: Array = likelihood.sum(1) + hyper.marginal_energy(statistic, nonzero).sum(0)
     return np.nan_to_num(energy, nan=np.inf, posinf=np.inf)
 
 
-def warm_start(potential: Potential, natural: list[Tensor]) -> None:
-    """Move each chain to the best of its start and two descents from it.
+def warm_start(potential: Potential) -> None:
+    """Scatter the chains, and move each to the best of that point and two descents from it.
 
     Steps of one size per tensor suit a network, but never reach the large coefficient of a feature
     in small units; the prior's scale then adapts to its absence, and traps the chain. Steps in each
     weight's natural unit reach it, but blow up a network's weights on inputs that are rarely seen.
     """
     weights = potential.weights
-    start = [weight.clone() for weight in weights]
-    best, lowest = [weight.clone() for weight in weights], _energy(potential)
-    per_tensor = [weights[0].new_tensor(s.hyper_scale) for s in potential.problem.sampled]
+    sampled = potential.problem.sampled
+    natural = _natural_units(potential.problem)
+    per_tensor = [weights[0].new_tensor(s.hyper_scale) for s in sampled]
+    # The model's own weights serve only where scattering makes the likelihood undefined.
+    best, lowest = [weight.clone() for weight in weights], np.full(len(weights[0]), np.inf)
+
+    def keep_if_better() -> None:
+        energy = _energy(potential)
+        for chain in np.flatnonzero(energy < lowest).tolist():
+            torch._foreach_copy_([b[chain] for b in best], [w[chain] for w in weights])
+        np.minimum(lowest, energy, out=lowest)
+
+    for weight, unit, usual in zip(weights, natural, per_tensor, strict=True):
+        # R-hat means little unless the chains start apart.
+        weight.addcmul_(torch.randn_like(weight), unit.minimum(usual), value=0.25)
+    keep_if_better()
+    start = [weight.clone() for weight in best]
     for units, reach in ((per_tensor, math.inf), (natural, 3.0)):
         for weight, value, unit in zip(weights, start, units, strict=True):
             torch.clamp(value, -reach * unit, reach * unit, out=weight)
         _descend(potential, units)
-        energy = _energy(potential)
-        for chain in np.flatnonzero(energy < lowest).tolist():
-            torch._foreach_copy_([b[chain] for b in best], [w[chain] for w in weights])
-        lowest = np.minimum(lowest, energy)
+        keep_if_better()
     torch._foreach_copy_(weights, best)

@@ -95,7 +95,7 @@ def _set_mass(block: Block, inv_mass: Tensor) -> None:
 
 
 def _like_weight(values: Array, block: Block) -> Tensor:
-    return _by_chain(torch.from_numpy(values).to(block.weight), block.weight)
+    return _by_chain(torch.from_numpy(values).to(block.weight, non_blocking=True), block.weight)
 
 
 @torch.no_grad()
