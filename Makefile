@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(wildcard cmake/* csrc/*.cpp csrc/*/*)
 
 BUILD := PYTHONPATH=$(abspath $(VENV))/headers $(PIP) install -q --no-build-isolation
 
-.PHONY: demo test bench lint build sanitize cross install-check
+.PHONY: demo test bench lint build sanitize cross gpu-check install-check
 
 demo: build
 	$(BIN)/python -m softleap demo
@@ -42,6 +42,19 @@ cross: build
 	SOFTLEAP_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu $(VENV)/aarch64/runner" \
 		SOFTLEAP_RUNNER_ISA=neon \
 		$(BIN)/python -m pytest -m cross tests/cross
+
+# Needs a GPU, and the CUDA toolkit's compute-sanitizer. Without torch's caching allocator, that
+# sees where each tensor ends. NVIDIA's bindings probe for newer driver calls, which is no fault.
+gpu-check: build
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(BIN)/python -m softleap info
+	$(BIN)/python -m pytest tests/cuda tests/contract
+	for tool in memcheck racecheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=softleap --report-api-errors no \
+			$(BIN)/python -m pytest tests/cuda/test_kernels.py || exit; \
+	done
+	$(BIN)/python -m pytest bench/test_cuda.py
 
 # Installs the committed tree in each supported way, and runs the demo from another folder.
 install-check:

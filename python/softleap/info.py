@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info
 
 import softleap
 from softleap import _native
-from softleap.kernels import backend_for
+from softleap.kernels import backend_for, cuda
 
 
 def _devices() -> list[torch.device]:
@@ -26,6 +26,13 @@ def _openmp() -> str:
     return ", ".join(map(str, loaded))
 
 
+def _backend(device: torch.device) -> str:
+    if not cuda.serves(device):
+        return backend_for(device)
+    card = torch.cuda.get_device_name(device)
+    return f"{backend_for(device)} ({card}; backend='native' tries the CUDA kernels)"
+
+
 def describe() -> dict[str, str]:
     return {
         "softleap": softleap.__version__,
@@ -33,10 +40,10 @@ def describe() -> dict[str, str]:
         "instruction set": f"{_native.selected_isa()} (of {', '.join(_native.available_isas())})",
         "threads": str(torch.get_num_threads()),
         "OpenMP runtime": _openmp(),
-        **{f"back end on {device}": backend_for(device) for device in _devices()},
+        **{f"back end on {device}": _backend(device) for device in _devices()},
     }
 
 
 def main() -> None:
     for name, value in describe().items():
-        print(f"{name + ':':<20}{value}")
+        print(f"{name + ':':<19} {value}")
