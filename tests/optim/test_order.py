@@ -106,3 +106,31 @@ def test_only_a_chosen_schedule_warns_of_bare_steps_and_only_once(alpha, count):
 def test_bad_schedules_are_refused(make):
     with pytest.raises(ValueError, match=r"must|needs|same threshold"):
         make()
+
+
+def test_a_step_takes_the_mean_of_the_observed_costs_once_and_prefers_loss():
+    optimizer = sl.IHLAdam([torch.zeros(1)])
+    (group,) = optimizer.param_groups
+    for cost in (1.0, torch.tensor(3.0, requires_grad=True), np.float32(8.0)):
+        optimizer.observe(cost)
+    optimizer.step(lambda: 100.0)
+    optimizer.step()
+    assert group["cost"][:2] == (1, 4.0)
+    optimizer.observe(100.0)
+    optimizer.step(loss=6.0)
+    optimizer.step()
+    assert group["cost"][:2] == (2, 5.0)
+
+
+def test_an_observed_cost_waits_in_a_checkpoint():
+    source, twin = (sl.IHLAdam([torch.zeros(1)]) for _ in range(2))
+    source.observe(3.0)
+    twin.load_state_dict(source.state_dict())
+    twin.step()
+    assert twin.param_groups[0]["cost"][:2] == (1, 3.0)
+
+
+@pytest.mark.parametrize("give", [sl.IHLAdam.observe, lambda self, loss: self.step(loss=loss)])
+def test_a_loss_per_example_is_refused(give):
+    with pytest.raises(ValueError, match=r"one number, not of shape \(2,\)"):
+        give(sl.IHLAdam([torch.zeros(1)]), torch.ones(2))

@@ -109,6 +109,13 @@ def _check(tensor: Tensor, written: bool, label: str) -> None:
         raise RuntimeError(f"{label} is expanded: several of its elements share one address")
 
 
+def require_readable(tensor: Tensor, param: Tensor, label: str) -> None:
+    """For a tensor that torch's own operations will read first: they crash on freed storage."""
+    _check(_local(tensor, param, label), False, label)
+    if tensor.shape != param.shape:
+        raise RuntimeError(f"{label} has shape {tuple(tensor.shape)}, not {tuple(param.shape)}")
+
+
 def sharing_memory(tensors: dict[int, Tensor], written: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Pairs of operands, one at least written, whose address ranges meet."""
     spans = {k: (t.data_ptr(), t.data_ptr() + _extent(t)) for k, t in tensors.items()}

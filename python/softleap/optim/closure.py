@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softleap.kernels.rows import require_readable
 from softleap.optim.ranks import Ranks, is_distributed, mean_over
 
 _MEAN = 1  # at::Reduction::Mean
@@ -32,6 +33,7 @@ class ClosureTarget:
         self._closure, self._params = closure, params
         self._ranks: Ranks = ranks if is_distributed(ranks) else False
         self.grad_scale = 1.0 if self._ranks is False else dist.get_world_size(ranks or None)
+        self.names: list[str] = []  # if given, evaluate() checks the gradients
         self._zeros: dict[int, Tensor] = {}
         self.losses: list[Any] = []  # as the closure returned them, from each evaluate()
 
@@ -50,6 +52,8 @@ class ClosureTarget:
 
     def evaluate(self) -> tuple[Tensor, list[Tensor]]:
         grads = self.gradient()
+        for name, grad, param in zip(self.names, grads, self._params, strict=False):
+            require_readable(grad, param, f"the grad of {name}")
         loss, device = self._loss, self._params[0].device
         self.losses.append(loss)
         if isinstance(loss, Tensor):

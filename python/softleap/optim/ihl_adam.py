@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from softleap.kernels import rules
+from softleap.optim import late_costs
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
+from softleap.optim.late_costs import KNOWN
 from softleap.optim.options import check_betas, check_rates, is_one_number
 from softleap.optim.order import (
     UNSEEN,
@@ -22,7 +24,7 @@ from softleap.optim.order import (
     to_plain,
     track_after,
 )
-from softleap.optim.ranks import Ranks, is_distributed, mean_over
+from softleap.optim.ranks import Ranks, device_of, is_distributed, mean_over
 
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 _AMSGRAD_STATE = (*_STATE, "max_exp_avg_sq")
@@ -40,7 +42,7 @@ def _order_of(group: Group, track: CostTrack) -> float:
         return alpha
     if type(alpha) is not tuple:  # set since the group was added
         alpha = group["alpha"] = to_plain(alpha)
-    return order_at(alpha, track)
+    return order_at(alpha, track[:KNOWN])
 
 
 def _settings_of(group: Group, order: float, count: int) -> array[float]:
@@ -152,7 +154,7 @@ class IHLAdam(KernelOptimizer):
         self._expects_cost |= isinstance(group["alpha"], CostOrder | StagedOrder)
         group["alpha"] = to_plain(group["alpha"])
         if "params" in group:
-            group["order"] = order_at(group["alpha"], group["cost"])
+            group["order"] = order_at(group["alpha"], group["cost"][:KNOWN])
 
     def add_param_group(self, param_group: Group) -> None:
         if self.param_groups and isinstance(param_group, dict):
@@ -174,6 +176,11 @@ class IHLAdam(KernelOptimizer):
             saved["adam_moments"] = tuple(range(len(saved["params"])))
         super()._adopt_group(saved, own)
 
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups:
+            group["cost"] = late_costs.as_plain(group["cost"])
+        return super().state_dict()
+
     @torch._disable_dynamo
     def observe(self, loss: Tensor | float) -> None:
         """Gives a cost to the next ``step()``, for loops that cannot pass it there. That step
@@ -182,7 +189,7 @@ class IHLAdam(KernelOptimizer):
         if not isinstance(loss, Tensor):
             loss = float(loss)
         elif loss.is_cpu and type(loss) is Tensor:
-            loss = loss.item()
+            loss = float(loss.item())
         else:  # reading it would wait for the device
             loss = loss.detach().to(torch.promote_types(loss.dtype, torch.float32))
         first = self.param_groups[0]
@@ -232,7 +239,10 @@ class IHLAdam(KernelOptimizer):
         for number, group in enumerate(groups):
             group["cost"], group["order"] = track, orders[number]
             if foreign := group["adam_moments"]:
-                group["adam_moments"] = tuple(i for i in foreign if group["params"][i].grad is None)
+                waiting = ((i, group["params"][i]) for i in foreign)
+                group["adam_moments"] = tuple(
+                    i for i, param in waiting if param.grad is None and self.state.get(param)
+                )
         return returned
 
     def _track_after(self, loss: Tensor | float) -> CostTrack:
@@ -242,10 +252,9 @@ class IHLAdam(KernelOptimizer):
             return track
         _check_loss(loss)
         if is_distributed(self.process_group):
-            params = (param for group in self.param_groups for param in group["params"])
-            # A rank of a partitioned optimizer may own no parameter.
-            device = next((param.device for param in params), torch.device("cpu"))
-            loss = mean_over(self.process_group, loss, device)
+            loss = mean_over(self.process_group, loss, device_of(self.param_groups))
+        if len(track) > KNOWN or (isinstance(loss, Tensor) and late_costs.is_late(loss)):
+            return late_costs.track_with(track, loss, -1.0 if first["maximize"] else 1.0)
         cost = loss.item() if isinstance(loss, Tensor) else float(loss)
         return track_after(track, -cost if first["maximize"] else cost)
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from softleap.kernels import rules
-from softleap.kernels.rows import admit
+from softleap.kernels.rows import admit, require_readable
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
 from softleap.optim.closure import ClosureTarget
 from softleap.optim.geometry import STATE_KEYS, Block
 from softleap.optim.hyperparameters import fan_in_scale
-from softleap.optim.ranks import Ranks, agreed_seed
+from softleap.optim.ranks import Ranks, own_seed, share_seed
 from softleap.optim.transition import Chains, Outcome, Settings
 from softleap.optim.warmup import Tuning
 from softleap.priors import Flat, Laplace, Prior, as_prior
@@ -89,8 +89,7 @@ class NSHMC(KernelOptimizer):
             "backend": backend,
         }
         super().__init__(params, defaults, process_group)
-        device = next(p for group in self.param_groups for p in group["params"]).device
-        self._record(seed=agreed_seed(seed, process_group, device), attempts=0)
+        self._record(seed=own_seed(seed), attempts=0)
 
     def _check_group(self, group: Group) -> None:
         prior = as_prior(group["prior"])
@@ -156,9 +155,15 @@ class NSHMC(KernelOptimizer):
         """
         if closure is None:
             raise TypeError("NSHMC.step needs a closure: a transition takes many gradients")
-        chains, places = self._resume()
         first = self.param_groups[0]
+        if not first["attempts"]:
+            share_seed(self.param_groups, self.process_group)
+        chains, places = self._resume()
         target = ClosureTarget(closure, [b.weight for b in chains.blocks], self.process_group)
+        if chains.transitions < max(first["warmup"], 1):  # it reads tensors before any kernel does
+            target.names = [block.name for block in chains.blocks]
+            for block in chains.blocks:
+                _require_state(block.state, block.weight, block.name)
         # Counted first, so that a trajectory on which the closure raises is not tried again.
         self._record(attempts=chains.attempts + 1)
         with torch.enable_grad():
@@ -211,6 +216,7 @@ class NSHMC(KernelOptimizer):
                 raise ValueError(f"{name} shares its memory with another: tie them as one")
             owners[param.data_ptr()] = param
             state = self.state[param]
+            _require_state(state, param, name)
             for kept in self._state_keys(group):  # follow the parameter's device, type and layout
                 fresh = self._new_state(kept, param, group)
                 state[kept] = fresh.copy_(state[kept]) if kept in state else fresh
@@ -226,7 +232,8 @@ class NSHMC(KernelOptimizer):
     def _resume(self) -> tuple[Chains, list[tuple[Group, int]]]:
         """The chain as ``param_groups`` describe it: they are its only lasting record."""
         if self._built is None or self._built[0] != self._signature():
-            built = self._build()
+            with torch.inference_mode(False):  # the scratch space outlives this step
+                built = self._build()
             self._built = self._signature(), *built
         _, chains, places = self._built
         first, hyper = self.param_groups[0], chains.hyper
@@ -271,11 +278,19 @@ class NSHMC(KernelOptimizer):
 
 
 def _require_supported(param: Tensor, name: str) -> None:
+    if param.layout != torch.strided:
+        raise TypeError(f"{name} is sparse; softleap takes only dense tensors")
     if param.dtype not in (torch.float32, torch.float64):
         raise TypeError(
             f"{name} is {param.dtype}; NSHMC needs float32 or float64, since a trajectory must "
             "be reversible and its energy precise"
         )
+
+
+def _require_state(state: dict[str, Tensor], param: Tensor, name: str) -> None:
+    for key in (*STATE_KEYS, "anchor"):
+        if key in state:
+            require_readable(state[key], param, f"the {key} of {name}")
 
 
 def _why_stuck(info: Info, group: Group) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,11 @@ Ranks: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 
 def is_distributed(ranks: Ranks) -> bool:
     return ranks is not False and dist.is_available() and dist.is_initialized()
+
+
+def device_of(groups: list[dict[str, Any]]) -> torch.device:
+    """The first parameter's device. A rank of a partitioned optimizer may own none."""
+    return next((p.device for group in groups for p in group["params"]), torch.device("cpu"))
 
 
 def _carrier(ranks: Ranks, device: torch.device) -> torch.device:
@@ -35,13 +40,18 @@ def mean_over(ranks: Ranks, value: Tensor | float, device: torch.device) -> Tens
     return total.to(device) / dist.get_world_size(ranks or None)
 
 
-def agreed_seed(seed: int | None, ranks: Ranks, device: torch.device) -> int:
-    """The first rank's seed, below 2**63. With none given, ``torch.manual_seed`` governs."""
+def own_seed(seed: int | None) -> int:
+    """A seed below 2**63. With none given, ``torch.manual_seed`` governs."""
     if seed is None:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-    seed = operator.index(seed) % 2**63
-    if not is_distributed(ranks):
-        return seed
-    shared = torch.tensor(seed, device=_carrier(ranks, device))
-    dist.broadcast(shared, group=ranks or None, group_src=0)
-    return int(shared)
+    return operator.index(seed) % 2**63
+
+
+def share_seed(groups: list[dict[str, Any]], ranks: Ranks) -> None:
+    """Gives every rank the first one's seed. It is for the first step, since an optimizer may be
+    made before ``torch.distributed`` is up."""
+    if is_distributed(ranks):
+        shared = torch.tensor(groups[0]["seed"], device=_carrier(ranks, device_of(groups)))
+        dist.broadcast(shared, group=ranks or None, group_src=0)
+        for group in groups:
+            group["seed"] = int(shared)

@@ -19,7 +19,7 @@ from softleap.optim import group_priors, pruning
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
 from softleap.optim.group_priors import Member, fixed_of
 from softleap.optim.options import check_betas, check_rates
-from softleap.optim.ranks import Ranks, agreed_seed
+from softleap.optim.ranks import Ranks, own_seed, share_seed
 from softleap.priors import Laplace, Prior
 
 # The only steps that wait for the device.
@@ -87,8 +87,7 @@ class StochasticNSHMC(KernelOptimizer):
             "backend": backend,
         }
         super().__init__(params, defaults, process_group)
-        device = next(p for group in self.param_groups for p in group["params"]).device
-        seed = agreed_seed(seed, process_group, device)
+        seed = own_seed(seed)
         for group in self.param_groups:
             group["seed"] = seed
 
@@ -139,6 +138,8 @@ class StochasticNSHMC(KernelOptimizer):
         settings, latents = self._settings(states)
         columns = ([s["momentum"] for s in states], [s["grad_rms"] for s in states], latents)
         first = self.param_groups[0]
+        if not first["steps"]:
+            share_seed(self.param_groups, self.process_group)
         self._apply(rules.STOCHASTIC_STEP, active, columns, settings, first["seed"])
 
         step = first["steps"] + 1
