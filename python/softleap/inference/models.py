@@ -177,7 +177,8 @@ def row_cost(model: nn.Module, inputs: Inputs) -> float:
     """Rough multiply-adds of one row's forward pass."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    # Without autograd, the counter fails on a module that returns a view of its parameter.
+    with torch.enable_grad(), FlopCounterMode(display=False) as counter:
         model(*(x.clone() for x in inputs))
     # The counter misses fused recurrent layers, which use each weight once per time step.
     steps = max(x.shape[1] if x.ndim > 1 else 1 for x in inputs)
