@@ -95,10 +95,9 @@ class _Recorder:
         run.divergences = self._divergent.tolist()
 
 
-def _noise_floor(problem: Problem, done: int, warmup: int) -> Array:
+def _noise_floor(start: Array, done: int, warmup: int) -> Array:
     """A warm start may interpolate the data, and a noise near 0 recovers very slowly."""
-    assert problem.noise is not None
-    return 0.1 * max(1 - 5 * done / warmup, 0.0) * problem.noise.double().cpu().numpy()
+    return 0.1 * max(1 - 5 * done / warmup, 0.0) * start
 
 
 def sample_exact(problem: Problem, options: Options) -> Run:
@@ -120,7 +119,8 @@ def sample_exact(problem: Problem, options: Options) -> Run:
     chains = Chains(blocks, settings, options.seed, count, potential.term_weights.shape[1])
     recorder = _Recorder(problem, store, potential, draws * thinning)
     run = Run(store, "exact", settings.temperature)
-    sigma = None if problem.noise is None else np.sqrt(0.5 / potential.term_weights)
+    start_noise = np.sqrt(0.5 / potential.term_weights)
+    sigma = None if problem.noise is None else start_noise
     total = settings.warmup + draws * thinning
     try:
         with tqdm(desc="warm-up", total=total, disable=not options.progress) as bar:
@@ -130,7 +130,7 @@ def sample_exact(problem: Problem, options: Options) -> Run:
                 if problem.infers_noise:
                     sigma = problem.draw_noise(outcome.terms, outcome.rng, settings.temperature)
                     if outcome.warming_up:
-                        sigma = np.maximum(sigma, _noise_floor(problem, done, settings.warmup))
+                        sigma = np.maximum(sigma, _noise_floor(start_noise, done, settings.warmup))
                     potential.set_noise(sigma)
                 if done == settings.warmup:
                     bar.set_description("sampling")

@@ -47,7 +47,7 @@ class Potential:
         self._seeds.copy_(torch.from_numpy(self.term_weights), non_blocking=True)
 
     def evaluate(self) -> tuple[Tensor, list[Tensor]]:
-        params = [sampled.value for sampled in self.problem.sampled]
+        params: list[Tensor] = [sampled.value for sampled in self.problem.sampled]
         torch._foreach_zero_([self._terms, *self._grads])
         for inputs, targets in self.problem.chunks():
             for chain, seeds in enumerate(self._seeds):
@@ -57,7 +57,7 @@ class Potential:
                 given = inputs if self.problem.resident else [x.clone() for x in inputs]
                 try:
                     terms = self._terms_of(self.problem.model(*given), targets)
-                except (ValueError, torch.linalg.LinAlgError):
+                except (ValueError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                     if not self._has_run:
                         raise
                     # torch.distributions raises where a diverging trajectory would get NaN.
@@ -98,7 +98,7 @@ class ReplayedPotential(Potential):
             return sum(others, first)
 
         varying = [*weights, self._seeds] if problem.infers_noise else weights
-        with Recording(varying) as recording, StridedSoftmax():
+        with Recording(varying) as recording, StridedSoftmax():  # type: ignore[no-untyped-call]
             leaves = [weight.detach().requires_grad_() for weight in weights]
             with layers:
                 terms = torch.vmap(one_chain)(leaves)

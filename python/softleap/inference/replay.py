@@ -78,8 +78,9 @@ class Recording(TorchDispatchMode):
         writes |= _storages(result) - reads
         if writes or not _storages(result):  # anything else is a view
             # Aliases, since the caller may yet change these tensors' shapes in place.
-            aliases = tree_map_only(Tensor, Tensor.detach, (args, kwargs, tree_leaves(result)))
-            self._calls.append(_Call(func, *aliases, reads, writes))
+            seen = args, kwargs, tree_leaves(result)
+            args, options, results = tree_map_only(Tensor, Tensor.detach, seen)
+            self._calls.append(_Call(func, args, options, results, reads, writes))
         return result
 
     def program(self, outputs: Sequence[Tensor]) -> list[Callable[[], object]]:

@@ -29,8 +29,8 @@ def fan_in_scale(shape: Sequence[int]) -> float:
 
 def draw_inverse_gamma(rng: np.random.Generator, shape: ArrayLike, rate: ArrayLike) -> Array:
     """Independent ``InvGamma(shape, rate)`` draws, one for each element of ``rate``."""
-    rate = np.asarray(rate, dtype=np.float64)
-    return rate / rng.standard_gamma(np.asarray(shape), size=rate.shape)
+    rates: Array = np.asarray(rate, dtype=np.float64)
+    return rates / rng.standard_gamma(np.asarray(shape), size=rates.shape)
 
 
 def draw_noise(

@@ -146,7 +146,7 @@ class NSHMC(KernelOptimizer):
         self._record(tuning=(), mean_steps=0.0, loss=None, verify=True, rejections=0)
 
     @kernel_step
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One transition. Returns the loss of the draw, as the closure gave it.
 
         The closure computes the negative log likelihood summed over all the data, calls

@@ -76,7 +76,7 @@ class PhaseSpace:
         self._kinetic = self._first_sums.new_zeros((*shape, 1))
 
     def save(self) -> None:
-        self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), _KEEP)
+        self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), _KEEP, user_operands=1)
 
     def restore(self, accepted: list[bool]) -> None:
         self._decisions[..., 0] = accepted
@@ -141,10 +141,11 @@ class PhaseSpace:
             (self._weights, self._anchors or grads, self._momenta, self._inv_mass, self._latents),
             self._leap,
             chains=self._chains,
+            user_operands=2,
             backend=self._backend,
             describe=self._describe,
         )
 
     def _sum_energy(self, sums: Tensor) -> None:
         columns = self._weights, self._momenta, self._inv_mass
-        self._launch(rules.ENERGY, columns, self._prior, sums=sums)
+        self._launch(rules.ENERGY, columns, self._prior, sums=sums, user_operands=1)
