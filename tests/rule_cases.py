@@ -90,6 +90,8 @@ def _stochastic_cases(force, prior, absent):
         "warmup": 10, "cutoff": -1, "tolerance": 1e-6, **prior,
     }  # fmt: skip
     yield Case(f"stochastic-{force.name}", rules.STOCHASTIC_STEP, settings, absent)
+    if force == Force.SPIKE_SLAB:
+        yield Case("stochastic-coasting", rules.STOCHASTIC_STEP, {**settings, "warmup": 4})
     if force == Force.LAPLACE:
         frozen = {**settings, "warmup": 2, "temperature": 0}
         yield Case("stochastic-frozen", rules.STOCHASTIC_STEP, frozen, absent)

@@ -1,5 +1,5 @@
 // Pruning to a target sparsity. A weight is zero while its score, latent^2 * importance, is at
-// most the cutoff. Above it, weight^2 = latent^2 - cutoff / importance: large weights barely shrink.
+// most the cutoff. Above it, weight^2 = latent^2 - cutoff / importance: large ones barely shrink.
 #pragma once
 
 #include "rules/rule.hpp"

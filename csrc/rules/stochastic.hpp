@@ -28,7 +28,7 @@ struct StochasticStep : Rule {
 
   Prior<V> prior;
   V root_lr, beta1, gain1, decay2, gain2, floor, noise_gain, threshold, cutoff, tolerance;
-  bool adapting, moving, noisy, prunes, idle;
+  bool adapting, moving, noisy, prunes, coasts, idle;
 
   SOFTLEAP_INLINE StochasticStep(const Settings& s, double step)
       : prior(s.force, s.scale, s.shape, 1 / s.num_data) {
@@ -36,6 +36,9 @@ struct StochasticStep : Rule {
     moving = s.lr > 0;
     noisy = moving && s.temperature > 0;
     prunes = s.cutoff >= 0;
+    // A pruned weight's latent keeps its force, so that it can grow back. So does any latent
+    // early in warm-up: a weight that starts with the wrong sign would have to diffuse across.
+    coasts = !prunes && 2 * step > s.warmup;
     idle = !moving && s.cutoff > 0;  // a new grad_rms would move the weights
     const double rate = adapting ? (1 - s.beta2) / (1 - ::pow(s.beta2, step)) : 0;
     root_lr = splat<V>(sqrt(s.lr));
@@ -77,8 +80,7 @@ struct StochasticStep : Rule {
 
     const V step_size = root_lr / sqrt(grad_rms + floor);
     V force = grad + prior.slope(position);
-    // A pruned weight's latent keeps its force, so that it can grow back.
-    if (latent && !prunes) force = select(abs(position) <= threshold, splat<V>(0), force);
+    if (latent && coasts) force = select(abs(position) <= threshold, splat<V>(0), force);
     V impulse = step_size * force;
     if (noisy) impulse = fma(noise_gain, e.noise(), impulse);
     const V momentum = fma(gain1, impulse, beta1 * e.get(kMomentum));

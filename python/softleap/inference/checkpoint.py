@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from softleap.inference import files, models
 from softleap.inference.minibatch_chain import Chain
 from softleap.inference.minibatch_plan import Plan
 from softleap.inference.problem import Problem
+from softleap.inference.run import Options
 from softleap.inference.store import DrawStore
 
 _KIND, _VERSION = "checkpoint", 1
+_JOB_OPTIONS = ("seed", "draws", "chains", "temperature", "sparsity", "epochs", "batch_size", "lr")
 INTERVAL_SECONDS = 30.0
-_WORK_PER_WRITE = 20  # a large model is saved less often, so that saving takes at most 5%
+_SLOW_WRITE_SECONDS = 1.5  # longer writes are spaced out, to take at most 5% of the time
 
 
 def stored_seed(path: Path | None) -> int | None:
@@ -35,15 +36,25 @@ def _section(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, problem: Problem, plan: Plan, seed: int) -> None:
-        self._path, self._problem, self._plan = path, problem, plan
-        self._job = {**asdict(plan), "seed": seed, "problem": problem.fingerprint()}
+    """``plan`` is the stored one if the file exists: rounding could change a fresh one."""
+
+    def __init__(self, path: Path, problem: Problem, options: Options, plan: Plan) -> None:
+        self._path, self._problem = path, problem
+        self._stored = files.read(path, _KIND, _VERSION) if path.exists() else None
+        self.plan = plan if self._stored is None else Plan(**self._stored[1]["plan"])
+        # A restarted script cannot repeat a random start, but trained weights are part of the job.
+        fingerprint = problem.fingerprint(with_start=plan.fine_tunes or self.plan.fine_tunes)
+        self._job = {name: getattr(options, name) for name in _JOB_OPTIONS} | {"fit": fingerprint}
+        if self._stored is not None:
+            self._check_job(self._stored[1]["job"])
         self._due = time.monotonic() + INTERVAL_SECONDS
 
-    def save(self, chain: Chain, store: DrawStore, trace: Tensor, *, now: bool = False) -> None:
-        """Writes the file if it is time to."""
-        start = time.monotonic()
-        if not now and start < self._due:
+    def save(
+        self, chain: Chain, store: DrawStore, trace: Tensor, start: dict[str, Tensor], *, now: bool
+    ) -> None:
+        """Writes the file if it is time to. ``start`` is where later chains begin."""
+        began = time.monotonic()
+        if not now and began < self._due:
             return
         sampler = chain.sampler.state_dict()
         sections = {
@@ -52,41 +63,41 @@ class Checkpoint:
                 n: t.detach().clone() for n, t in models.tensors_of(self._problem.model).items()
             },
             "store": store.state_dict(),
+            "start": start,
             "run": {"trace": trace},
             **{str(place): state for place, state in sampler["state"].items()},
         }
         header = {
             "job": self._job,
+            "plan": asdict(self.plan),
             "chain": chain.number,
             "groups": sampler["param_groups"],
             "sigma": None if chain.sigma is None else chain.sigma.tolist(),
         }
         tensors = {f"{name}/{k}": t for name, part in sections.items() for k, t in part.items()}
         files.write(self._path, _KIND, _VERSION, tensors, header)
-        end = time.monotonic()
-        self._due = end + INTERVAL_SECONDS * max(1, _WORK_PER_WRITE * (end - start) / 30)
+        ended = time.monotonic()
+        self._due = ended + INTERVAL_SECONDS * max((ended - began) / _SLOW_WRITE_SECONDS, 1)
 
-    def resume(self, store: DrawStore, trace: Tensor) -> Chain | None:
-        """Restores the model, the draws and the trace. None if there is no file yet."""
-        if not self._path.exists():
+    def resume(self, store: DrawStore, trace: Tensor, start: dict[str, Tensor]) -> Chain | None:
+        """Restores the model and the arguments, in place. None if there is no file yet."""
+        if self._stored is None:
             return None
-        tensors, header = files.read(self._path, _KIND, _VERSION)
-        self._check_job(header["job"])
-        chain = Chain(self._problem, self._plan, header["job"]["seed"], header["chain"])
+        (tensors, header), self._stored = self._stored, None
+        chain = Chain(self._problem, self.plan, header["job"]["seed"], header["chain"])
         state = {place: _section(tensors, str(place)) for place in range(len(chain.weights))}
         chain.sampler.load_state_dict({"state": state, "param_groups": header["groups"]})
         chain.sigma = None if header["sigma"] is None else np.array(header["sigma"])
-        with torch.no_grad():
-            models.assign(self._problem.model, _section(tensors, "model"))
+        start.update(_section(tensors, "start"))
+        models.assign(self._problem.model, _section(tensors, "model"))
         store.load_state_dict(_section(tensors, "store"))
         trace.copy_(tensors["run/trace"])
         return chain
 
     def _check_job(self, stored: dict[str, Any]) -> None:
         differences = [
-            "its data, likelihood, priors, model or starting weights differ (to repeat a fresh "
-            "model's weights, call torch.manual_seed before building it)"
-            if name == "problem"
+            "its data, likelihood, priors, model or trained starting weights differ"
+            if name == "fit"
             else f"its {name} is {stored.get(name)}, not {value}"
             for name, value in self._job.items()
             if stored.get(name) != value

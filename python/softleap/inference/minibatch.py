@@ -20,6 +20,8 @@ def sample_minibatch(problem: Problem, options: Options) -> Run:
     from tqdm.auto import tqdm
 
     plan = make_plan(problem, options)
+    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, problem, options, plan)
+    plan = checkpoint.plan if checkpoint else plan
     store = problem.new_store(plan.chains, plan.draws, plan.sparsity or 0.0)
     points = min(math.ceil(plan.steps / BLOCK_STEPS), _TRACE_POINTS)
     trace = torch.full((plan.chains, points), math.nan, dtype=torch.float64)
@@ -31,10 +33,11 @@ def sample_minibatch(problem: Problem, options: Options) -> Run:
         "warm-up": plan.warmup,
         "steps": plan.steps,
     }
-    live = models.tensors_of(problem.model)
-    start = {name: t.detach().to("cpu", copy=True) for name, t in live.items() if plan.chains > 1}
-    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, problem, plan, options.seed)
-    resumed = checkpoint.resume(store, trace) if checkpoint else None
+    if plan.slab_scale is not None:
+        run.settings["slab scale"] = plan.slab_scale
+    live = models.tensors_of(problem.model) if plan.chains > 1 else {}
+    start = {name: tensor.detach().to("cpu", copy=True) for name, tensor in live.items()}
+    resumed = checkpoint.resume(store, trace, start) if checkpoint else None
     chain = resumed or Chain(problem, plan, options.seed, 0)
 
     total, done = plan.chains * plan.steps, chain.number * plan.steps + chain.step
@@ -50,7 +53,7 @@ def sample_minibatch(problem: Problem, options: Options) -> Run:
                 trace[chain.number, block * points // blocks] = nll
                 done += chain.step - before
                 if checkpoint:
-                    checkpoint.save(chain, store, trace, now=done == total)
+                    checkpoint.save(chain, store, trace, start, now=done == total)
                 bar.set_description("sampling" if chain.step > plan.warmup else "warm-up", False)
                 bar.set_postfix_str(f"nll={nll:.3f}", refresh=False)
                 bar.update(chain.step - before)

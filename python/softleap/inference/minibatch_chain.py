@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softleap.inference import minibatch_plan
 from softleap.inference.data import Batch
 from softleap.inference.minibatch_plan import Plan
 from softleap.inference.problem import Problem, Sampled
@@ -23,6 +22,7 @@ from softleap.priors import SpikeSlab
 BLOCK_STEPS = 32
 _BETAS = (0.9, 0.99)
 _GRADIENT_HEAT = 0.1  # what minibatch noise may add to the temperature, as a share of it
+_MOST_SAMPLING_LR = 0.3  # as a share of the peak
 _NOISE, _EPOCH, _BLOCK = range(3)  # what a seed is for
 
 
@@ -47,16 +47,15 @@ class Chain:
             ramp=plan.ramp,
             prune_vectors=True,
             process_group=False,
+            backend=problem.backend,
         )
-        self.sigma = None if problem.noise is None else problem.noise.double().cpu().numpy()
+        self.sigma = None if plan.first_sigma is None else np.array(plan.first_sigma)
         self._batches: Iterator[Batch] | None = None
 
     def _group(self, sampled: Sampled) -> dict[str, Any]:
         prior, sparsity = sampled.prior, None
         if isinstance(prior, SpikeSlab) and self.plan.sparsity is not None:
-            sparsity = self.plan.sparsity
-            if self.problem.automatic_prior:
-                prior = SpikeSlab(minibatch_plan.SLAB_SCALE)
+            prior, sparsity = SpikeSlab(prior.scale or self.plan.slab_scale), self.plan.sparsity
         return {
             "params": [(sampled.name, sampled.value)],
             "prior": prior,
@@ -153,7 +152,7 @@ class Chain:
         """Gradient noise adds ``lr * num_data * grad_rms / 2`` to the temperature."""
         states = [self.sampler.state[weight]["grad_rms"] for weight in self.weights]
         norms = torch.stack(torch._foreach_norm(states)).tolist()
-        most = minibatch_plan.SAMPLING_LR * self.plan.lr
+        most = _MOST_SAMPLING_LR * self.plan.lr
         for group, state, norm in zip(self.sampler.param_groups, states, norms, strict=True):
             heat = group["num_data"] * norm / math.sqrt(state.numel()) / 2
             allowed = _GRADIENT_HEAT * self.plan.temperature

@@ -1,4 +1,7 @@
-"""The minibatch loop's settings: the user's where given, and otherwise chosen from the problem."""
+"""The minibatch loop's settings: the user's where given, and otherwise chosen from the problem.
+
+The numbers were chosen on held-out data, from a few hundred table rows to 48,000 images.
+"""
 
 from __future__ import annotations
 
@@ -6,47 +9,44 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from softleap.inference.problem import Problem
 from softleap.inference.run import Options
 from softleap.optim.pruning import weights_kept
 from softleap.priors import SpikeSlab
 
-BATCH_SIZE = 128
-LEAST_EPOCHS = 10
-LEAST_STEPS = 3000
-LR = 3e-3
-_MOST_LR = 1e-2
-_FINE_TUNING_SHARE = 0.3  # of the learning rate
-_PREDICTION_COST, _FEWEST_DRAWS, _MOST_DRAWS = 4e6, 6, 200  # multiply-adds per row, all draws
+BATCH_SIZE, _SMALLEST_BATCH = 128, 16
+LEAST_EPOCHS, LEAST_STEPS = 10, 3000
+_FEW_STEPS = 1000  # if the user's epochs give fewer, the batches shrink
+_PREDICTION_COST, _FEWEST_DRAWS, _MOST_DRAWS = 4e6, 8, 200  # multiply-adds per row, all draws
+
+LR, _SPARSE_LR, _MOST_LR = 3e-3, 4e-3, 1e-2
+_LARGE_MODEL = 1e6  # parameters, above which the learning rate falls
+_FINE_TUNING_JITTER, _PRUNING_JITTER = 0.02, 0.2  # what the steps may add to the mean NLL
+_LAST_SPARSE_LR = 0.25  # as a share of the peak, at up to 90% zeros
+SPARSE_TEMPERATURE = 0.003
 
 # Shares of the run.
 _RISE = 0.02
 _RAMP = (0.05, 0.5)
 _FIRST_DRAW = 0.5
-_FIRST_SPARSE_DRAW = 0.7
-
-SLAB_SCALE = 3.0
-SPARSE_TEMPERATURE = 0.02
-SPARSE_LAST_LR = 0.05  # shares of the peak
-SAMPLING_LR = 0.3
+_FIRST_SPARSE_DRAW = 0.6
 
 
 @dataclass(frozen=True)
 class Plan:
-    """``warmup`` counts the steps before the draws begin."""
-
     chains: int
     draws: int
     epochs: int
     batch_size: int
     steps: int
-    warmup: int
+    warmup: int  # the steps before the draws begin
     lr: float
     temperature: float
     sparsity: float | None
+    slab_scale: float | None  # replaces the automatic prior's inferred scale
+    fine_tunes: bool
+    first_sigma: list[float] | None
 
     @property
     def anneals_to_the_end(self) -> bool:
@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def ramp(self) -> tuple[int, int]:
-        return int(_RAMP[0] * self.steps), min(int(_RAMP[1] * self.steps), self.warmup)
+        return int(_RAMP[0] * self.steps), int(_RAMP[1] * self.steps)
 
     def draw_step(self, draw: int) -> int:
         """The number of steps after which this draw is taken. The last ends the run."""
@@ -65,56 +65,90 @@ class Plan:
         """A short linear rise, then a cosine. A stationary chain sets its own lower limit."""
         length = self.steps if self.anneals_to_the_end else max(self.warmup, 1)
         share = (1 + math.cos(math.pi * min(step / length, 1))) / 2
-        if self.sparsity is not None:
-            share = SPARSE_LAST_LR + (1 - SPARSE_LAST_LR) * share
+        if self.sparsity is not None and self.temperature > 0:
+            # Steps that stay long make the draws differ. A very sparse network has no slack.
+            last = _LAST_SPARSE_LR / max(_growth(self.sparsity), 1) ** 2
+            share = last + (1 - last) * share
         return self.lr * share * self.rise_at(step)
 
     def rise_at(self, step: int) -> float:
         return min((step + 1) / (_RISE * self.steps), 1)
 
 
-@torch.no_grad()
-def _is_trained(problem: Problem) -> bool:
-    """Whether the model fits its examples' own targets far better than each other's."""
-    rows = min(problem.chunk_rows, 256)
+@dataclass(frozen=True)
+class _Start:
+    trained: bool
+    sigma: list[float] | None
+    gradient_size: float = 0.0  # of trained weights: the sum of |gradient| on one batch
+
+
+def _probe_start(problem: Problem, batch_size: int) -> _Start:
+    """A trained model fits its examples' own targets far better than each other's."""
     inputs, targets = problem.subset
-    output = problem.model(*(x[:rows].clone() for x in inputs))
-    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(output)):
-        return False
-    own, others = (float(problem.nll(output, targets[:rows].roll(shift, 0))) for shift in (0, 1))
-    return others - own > abs(others) / 2
+    targets = targets[: min(problem.chunk_rows, BATCH_SIZE)]
+    output = problem.model(*(x[: len(targets)].clone() for x in inputs))
+    own, others = (problem.nll(output, y).item() for y in (targets, targets.roll(1, 0)))
+    sigma = problem.noise
+    if not others - own > abs(others) / 2:
+        return _Start(False, None if sigma is None else sigma.tolist())
+    if problem.infers_noise:
+        count = len(targets) * problem.noise_count / problem.size
+        sigma = (problem.squared_errors(output, targets).detach() / count).sqrt().clamp_min(1e-3)
+    weights = [sampled.value for sampled in problem.sampled]
+    grads = torch.autograd.grad(problem.nll(output, targets, sigma), weights, allow_unused=True)
+    size = sum(float(grad.abs().sum()) for grad in grads if grad is not None)
+    per_batch = size / math.sqrt(len(targets) * batch_size)
+    return _Start(True, None if sigma is None else sigma.tolist(), per_batch)
 
 
-def _default_lr(problem: Problem, sparsity: float | None) -> float:
-    # The fewer weights are kept, the larger they must grow.
-    lr = min(max(LR * math.sqrt(0.2 / (1 - (sparsity or 0))), LR), _MOST_LR)
-    return lr * _FINE_TUNING_SHARE if _is_trained(problem) else lr
+def _growth(sparsity: float) -> float:
+    """The fewer weights are kept, the larger they must be: this much larger than at 90%."""
+    return math.sqrt(0.1 / (1 - sparsity))
 
 
-def _check_sparsity(problem: Problem, sparsity: float) -> None:
+def _default_lr(problem: Problem, sparsity: float | None, start: _Start) -> float:
+    lr = min(max(_SPARSE_LR * _growth(sparsity or 0), LR), _MOST_LR)
+    lr *= min(math.sqrt(_LARGE_MODEL / sum(s.value.numel() for s in problem.sampled)), 1)
+    if start.gradient_size > 0:
+        # Steps of size lr keep the loss about lr * gradient_size / 4 above its floor.
+        jitter = _PRUNING_JITTER if sparsity else _FINE_TUNING_JITTER
+        lr = min(lr, 4 * jitter / start.gradient_size)
+    return lr
+
+
+def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[float, float]:
+    """Temperature and slab scale. The more often each example is seen, the more the network
+    could memorise it: so the run is warmer, and its prior tighter."""
     sizes = [s.value.numel() for s in problem.sampled if isinstance(s.prior, SpikeSlab)]
     if (kept := weights_kept(sum(sizes), sparsity)) < len(sizes):
         raise ValueError(
             f"sparsity={sparsity} leaves {kept} of the model's {sum(sizes)} weights, too few for "
             f"one in each of its {len(sizes)} layers"
         )
+    repeats = min(max(epochs / LEAST_EPOCHS, 1), 20)
+    # Gaussian noise is inferred from the residuals, which only a warm run leaves at their size.
+    warmth, tightest = (1, 0.6) if problem.noise is None else (3, 0.2)
+    slab_scale = max(repeats**-0.5, tightest) * max(_growth(sparsity), 1)
+    return SPARSE_TEMPERATURE * warmth * repeats**1.5, slab_scale
 
 
 def make_plan(problem: Problem, options: Options) -> Plan:
     sparsity, chains = options.sparsity, options.chains or 1
-    if sparsity is not None:
-        _check_sparsity(problem, sparsity)
-    temperature = options.temperature
-    if temperature is None:
-        temperature = 1.0 if sparsity is None else SPARSE_TEMPERATURE
-
-    batch_size = min(options.batch_size or BATCH_SIZE, problem.size)
+    examples_seen = problem.size * options.epochs if options.epochs else math.inf
+    default_batch = max(int(min(examples_seen / _FEW_STEPS, BATCH_SIZE)), _SMALLEST_BATCH)
+    batch_size = min(options.batch_size or default_batch, problem.size)
     batches = problem.batch_count(batch_size)
     first_draw = _FIRST_DRAW if sparsity is None else _FIRST_SPARSE_DRAW
     least_steps = max(LEAST_STEPS, (options.draws or 0) / (1 - first_draw))
     epochs = options.epochs or max(LEAST_EPOCHS, math.ceil(least_steps / batches))
     steps = epochs * batches
     warmup = int(first_draw * steps)
+
+    temperature, slab_scale = 1.0, None
+    if sparsity is not None:
+        temperature, slab_scale = _sparse_posterior(problem, sparsity, epochs)
+    if options.temperature is not None:
+        temperature = options.temperature
 
     cheap = min(max(int(_PREDICTION_COST / max(problem.row_cost, 1)), _FEWEST_DRAWS), _MOST_DRAWS)
     wanted = 1 if temperature == 0 else min(cheap, steps - warmup)
@@ -124,5 +158,18 @@ def make_plan(problem: Problem, options: Options) -> Plan:
             f"{epochs} epochs leave {steps - warmup} steps after warm-up, too few for {draws} "
             "draws: ask for more epochs or fewer draws"
         )
-    lr = _default_lr(problem, sparsity) if options.lr is None else options.lr
-    return Plan(chains, draws, epochs, batch_size, steps, warmup, lr, temperature, sparsity)
+    start = _probe_start(problem, batch_size)
+    return Plan(
+        chains=chains,
+        draws=draws,
+        epochs=epochs,
+        batch_size=batch_size,
+        steps=steps,
+        warmup=warmup,
+        lr=_default_lr(problem, sparsity, start) if options.lr is None else options.lr,
+        temperature=temperature,
+        sparsity=sparsity,
+        slab_scale=slab_scale if problem.automatic_prior else None,
+        fine_tunes=start.trained,
+        first_sigma=start.sigma,
+    )

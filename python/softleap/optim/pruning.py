@@ -52,24 +52,27 @@ def _search(
     """A trial that keeps from ``least`` to ``most`` weights, twice. If ties leave none, the
     nearest that keeps more and the nearest that keeps fewer."""
 
-    def log_odds(kept: float) -> float:  # close to a line in log(cutoff), of slope -1/2
+    def log_odds(kept: float) -> float:  # close to a line in log(cutoff), of slope near -1
         return math.log((kept + 0.5) / (total - kept + 0.5))
 
     wanted = log_odds((least + most) / 2)
     ends: dict[bool, tuple[float, float, Trial]] = {}
-    place, boldness = math.log(guess), 1.5
+    place = math.log(guess)
     for _ in range(_MOST_PASSES):
         trial = Trial(math.exp(place), count(math.exp(place)))
         kept = float(trial.counts.sum())
         if least <= kept <= most:
             return trial, trial
         excess = log_odds(kept) - wanted
+        before = ends.get(kept > most)
         ends[kept > most] = place, excess, trial
         if len(ends) == 1:
             if math.copysign(1, excess) * place >= _LOG_RANGE:
                 return trial, trial
-            place = min(max(place + boldness * excess, -_LOG_RANGE), _LOG_RANGE)
-            boldness *= 2
+            stride = excess
+            if before is not None:  # along the secant, but at most four times the last stride
+                stride = (place - before[0]) / max((before[1] - excess) / excess, 0.25)
+            place = min(max(place + stride, -_LOG_RANGE), _LOG_RANGE)
             continue
         (low, above, _), (high, below, _) = ends[True], ends[False]
         if high - low < _RESOLUTION:

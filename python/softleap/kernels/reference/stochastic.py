@@ -60,7 +60,7 @@ def stochastic_step(
     floor = _FLAT_FLOOR if force == Force.FLAT else 1 / (num_data * scale)
     step_size = lr**0.5 / (grad_rms + floor).sqrt()
     push = grad + slope(position, force, scale, shape) / num_data
-    if latent is not None and not prunes:
+    if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)
     impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * normal
     momentum.mul_(beta1).add_(impulse, alpha=1 - beta1)

@@ -1,0 +1,147 @@
+"""``fit`` with minibatches, on its defaults unless a test is about an argument."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits, make_friedman1
+from torch import nn
+
+import oracles
+import softleap as sl
+from softleap.inference.finish import finish
+from softleap.inference.minibatch_chain import Chain
+
+pytestmark = pytest.mark.filterwarnings("ignore::softleap.inference.diagnostics.SamplingWarning")
+
+
+def fit(model, data, likelihood="categorical", **options):
+    options = {"method": "minibatch", "seed": 0, "progress": False, **options}
+    return sl.fit(model, data, likelihood, **options)
+
+
+def mlp(inputs, outputs, *middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(inputs, 64), *middle, nn.ReLU(), nn.Linear(64, outputs))
+
+
+def split(x, y, rows):
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y = torch.tensor(x[order], dtype=torch.float32), torch.tensor(y[order])
+    return (x[:rows], y[:rows]), (x[rows:], y[rows:])
+
+
+@pytest.fixture(scope="module")
+def digits():
+    x, y = load_digits(return_X_y=True)
+    return split(x / 16, y, 1200)
+
+
+@pytest.fixture(scope="module")
+def trained(digits):
+    model, (x, y) = mlp(64, 10), digits[0]
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(150):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def accuracy(model, data):
+    return float((model(data[0]).argmax(1) == data[1]).float().mean())
+
+
+def test_a_sparse_network_is_nearly_as_accurate_as_a_dense_one(digits, trained):
+    posterior = fit(mlp(64, 10), digits[0], sparsity=0.9)
+    model, scores = posterior.sparse_model(), posterior.evaluate(digits[1])
+    # Three standard errors of an accuracy on 597 examples.
+    assert (
+        min(accuracy(model, digits[1]), scores["accuracy"]) > accuracy(trained, digits[1]) - 0.025
+    )
+    kept = [
+        posterior.draws[name][0].flatten(1).count_nonzero(1) for name in ("0.weight", "2.weight")
+    ]
+    assert (sum(kept) == 473).all() and min(map(min, kept)) > 0
+    assert model[0].weight.count_nonzero() + model[2].weight.count_nonzero() == 473
+    assert posterior.summary().temperature < 1
+
+
+@pytest.mark.parametrize("sparsity", [None, 0.8])
+def test_a_small_regression_finds_its_noise_and_covers(sparsity):
+    x, y = make_friedman1(2500, noise=1.0, random_state=0)
+    train, test = split((x - 0.5) * 12**0.5, 1e4 + 50 * y, 500)
+    scores = fit(mlp(10, 1), train, "gaussian", sparsity=sparsity).evaluate(test)
+    assert scores["rmse"] < 1.5 * 50  # a straight line leaves 2.6 times the noise
+    assert scores["coverage"] == pytest.approx(0.9, abs=0.06)
+
+
+def test_it_samples_the_same_posterior_as_the_exact_method():
+    x, y = oracles.diabetes()
+    torch.manual_seed(0)
+    model = nn.Linear(10, 1, bias=False).double()
+    options = {"noise": 0.7, "prior": sl.Laplace(0.05), "batch_size": 221, "epochs": 6000}
+    draws = fit(model, (x, y), "gaussian", lr=0.01, draws=1000, **options).draws["weight"]
+    oracles.assert_moments_agree(draws[:, :, 0], oracles.lasso_gibbs(x, y, 0.7, 0.05, 3000))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"sparsity": 0.5}], ids=str)
+def test_one_epoch_of_fine_tuning_keeps_what_was_learned(digits, trained, options):
+    posterior = fit(trained, digits[0], epochs=1, **options)
+    assert posterior.evaluate(digits[1])["accuracy"] > accuracy(trained, digits[1]) - 0.025
+
+
+def test_fine_tuning_takes_smaller_steps_where_the_loss_is_sharper():
+    torch.manual_seed(0)
+    x = 1e3 * torch.randn(2000, 5)
+    model = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 1))
+    with torch.no_grad():
+        model[0].weight /= 1e3
+        y = model(x) + 0.01 * torch.randn(2000, 1)
+    assert fit(model, (x, y), "gaussian", epochs=3).evaluate((x, y))["rmse"] < 0.012
+
+
+def test_the_sparse_model_has_its_own_batch_statistics(digits):
+    model = fit(mlp(64, 10, nn.BatchNorm1d(64)), digits[0], sparsity=0.9, epochs=5).sparse_model()
+    variance, mean = torch.var_mean(model[0](digits[0][0]), 0)
+    torch.testing.assert_close(model[1].running_mean, mean, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(model[1].running_var, variance, rtol=1e-2, atol=1e-6)
+
+
+def test_chains_differ_and_a_long_run_keeps_no_more(digits, monkeypatch):
+    monkeypatch.setattr("softleap.inference.minibatch._TRACE_POINTS", 3)
+    traces = []
+    monkeypatch.setattr(
+        "softleap.inference.fitting.finish",
+        lambda problem, run, *rest: traces.append(run.traces["nll"]) or finish(problem, run, *rest),
+    )
+    draws = fit(mlp(64, 10), digits[0], epochs=3, chains=2, draws=4).draws["0.weight"]
+    assert draws.shape == (2, 4, 64, 64) and not torch.equal(*draws)
+    assert traces[0].shape == (2, 3) and traces[0].isfinite().all()
+
+
+def test_an_interrupt_keeps_the_draws_so_far(digits, monkeypatch):
+    options = {"sparsity": 0.5, "epochs": 4, "draws": 20}
+    whole = fit(mlp(64, 10), digits[0], **options).draws["0.weight"]
+    keep = Chain._keep_draw
+
+    def keep_seven(chain, store):
+        if store.counts == [7]:
+            raise KeyboardInterrupt
+        keep(chain, store)
+
+    monkeypatch.setattr(Chain, "_keep_draw", keep_seven)
+    assert torch.equal(fit(mlp(64, 10), digits[0], **options).draws["0.weight"], whole[:, :7])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"lr": 1e30}, FloatingPointError, "diverged.*lr below"),
+        ({"lr": 1e30, "sparsity": 0.9}, FloatingPointError, "diverged"),
+        ({"sparsity": 0.9999}, ValueError, "too few for one in each"),
+        ({"epochs": 1, "draws": 500}, ValueError, "too few for 500 draws"),
+    ],
+)
+def test_trouble_is_named(digits, options, error, cause):
+    with pytest.raises(error, match=cause):
+        fit(mlp(64, 10), digits[0], **options)
