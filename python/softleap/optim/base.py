@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizer
@@ -45,7 +46,7 @@ def kernel_step(step: Method) -> Method:
             return with_hooks(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 
-    wrapper = torch._disable_dynamo(choose)
+    wrapper = _disable_dynamo(choose)
     wrapper.hooked = True  # type: ignore[attr-defined]
     return cast(Method, wrapper)
 
@@ -69,7 +70,8 @@ class KernelOptimizer(StatefulOptimizer):
     _has_shards = False
 
     def _active(self) -> Active:
-        params, grads, states, keys, counts = [], [], [], [], []
+        params: list[Tensor] = []
+        grads, states, keys, counts = [], [], [], []
         added: list[tuple[Tensor, str]] = []
         all_states = self.state
         key = -1

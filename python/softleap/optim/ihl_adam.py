@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from softleap.kernels import rules
 from softleap.optim import late_costs
@@ -181,7 +182,7 @@ class IHLAdam(KernelOptimizer):
             group["cost"] = late_costs.as_plain(group["cost"])
         return super().state_dict()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def observe(self, loss: Tensor | float) -> None:
         """Gives a cost to the next ``step()``, for loops that cannot pass it there. That step
         takes the mean of those given since the last, such as one for each micro-batch."""
@@ -197,7 +198,7 @@ class IHLAdam(KernelOptimizer):
         first["observed"] = total + loss, count + 1
 
     @kernel_step
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
     ) -> Any:
         """One update. The cost is ``loss``, or else what was observed, or else what ``closure``

@@ -106,11 +106,7 @@ def order_at(schedule: PlainSchedule, track: CostTrack) -> float:
     if not isinstance(schedule, tuple):
         return schedule
     _, _, _, _, lowest, progress = track
-    order: float
     if schedule[0] == "CostOrder":
-        order = schedule[1] + (schedule[2] - schedule[1]) * progress
-        return order
-    for threshold, order in schedule[1]:  # noqa: B007
-        if lowest >= threshold:
-            break
-    return order
+        return float(schedule[1] + (schedule[2] - schedule[1]) * progress)
+    stages = schedule[1]
+    return float(next((order for least, order in stages if lowest >= least), stages[-1][1]))
