@@ -23,7 +23,8 @@ if(NOT MSVC)
 endif()
 if(SOFTLEAP_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  target_compile_options(softleap_options INTERFACE ${sanitize} -O1 -g1)
+  target_compile_options(softleap_options INTERFACE ${sanitize} -O1 -g1
+    --param=asan-instrumentation-with-call-threshold=0)  # compiles faster than inline checks
   target_link_options(softleap_options INTERFACE ${sanitize})
 endif()
 
@@ -52,7 +53,7 @@ function(add_isa name arch bits gnu_flags msvc_flags)
   else()
     target_compile_options(softleap_${name} PRIVATE ${gnu_flags})
   endif()
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT SOFTLEAP_SANITIZE)
     # Hoists a rule's options out of its loop.
     target_compile_options(softleap_${name} PRIVATE --param=max-unswitch-insns=600)
   endif()

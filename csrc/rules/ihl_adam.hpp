@@ -22,7 +22,8 @@ struct IhlAdam : Rule {
   Power<V> power;
   V delta, inv_order, grad_gain, decay_gain, shrink;
   V gain1, beta2, gain2, eps, step_size;
-  bool fractional, decays, adam_moments;
+  enum class Decay { kNone, kCoupled, kDecoupled } decay;
+  bool fractional, adam_moments;
 
   SOFTLEAP_INLINE IhlAdam(const Settings& s, double step) : power(1 - s.order) {
     // The second bias correction moves from the denominator into eps and the step size.
@@ -30,15 +31,19 @@ struct IhlAdam : Rule {
     delta = splat<V>(s.delta);
     inv_order = splat<V>(1 / s.order);
     grad_gain = splat<V>((s.maximize != 0 ? -1 : 1) / s.order);
-    decay_gain = splat<V>(s.decoupled != 0 ? 0 : s.weight_decay / s.order);
-    shrink = splat<V>(s.decoupled != 0 ? 1 - s.lr * s.weight_decay : 1);
+    decay_gain = splat<V>(s.weight_decay / s.order);
+    shrink = splat<V>(1 - s.lr * s.weight_decay);
     gain1 = splat<V>(1 - s.beta1);
     beta2 = splat<V>(s.beta2);
     gain2 = splat<V>(1 - s.beta2);
-    eps = splat<V>(s.eps * correction2);
+    // No less than the root of a second moment that was flushed to zero.
+    const double least_eps = Precision<V>::kIsDouble ? 0x1p-511 : 0x1p-63;
+    eps = splat<V>(s.eps * correction2 > least_eps ? s.eps * correction2 : least_eps);
     step_size = splat<V>(-s.lr * correction2 / (1 - ::pow(s.beta1, step)));
     fractional = s.order != 1;
-    decays = s.weight_decay != 0;
+    decay = s.weight_decay == 0 ? Decay::kNone
+            : s.decoupled != 0  ? Decay::kDecoupled
+                                : Decay::kCoupled;
     adam_moments = s.adam_moments != 0 && fractional;
   }
 
@@ -58,10 +63,8 @@ struct IhlAdam : Rule {
   SOFTLEAP_INLINE void update(Element& e) const {
     V param = e.get(kParam);
     V grad = grad_gain * e.get(kGrad);
-    if (decays) {
-      grad = fma(decay_gain, param, grad);
-      param = param * shrink;
-    }
+    if (decay == Decay::kCoupled) grad = fma(decay_gain, param, grad);
+    if (decay == Decay::kDecoupled) param = param * shrink;
     if (fractional) grad = grad * e.carry;
 
     V exp_avg = e.get(kExpAvg), exp_avg_sq = e.get(kExpAvgSq);

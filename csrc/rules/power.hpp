@@ -17,7 +17,9 @@ struct Power {
   // Each stage takes the result of the one before.
   template <int Stage>
   SOFTLEAP_INLINE V apply(V value) const {
-    return Stage == 0 ? log2(value) : exp2_of_product(exponent, value);
+    // An infinite weight, such as a masked logit, must still give 0 with a gradient of 0.
+    if (Stage == 0) return min(log2(value), splat<V>(Precision<V>::kIsDouble ? 1024 : 128));
+    return exp2_of_product(exponent, value);
   }
 };
 

@@ -34,6 +34,19 @@ struct Rule {
   SOFTLEAP_INLINE bool needs_noise() const { return true; }
 };
 
+template <class V>
+struct Precision {
+  static constexpr bool kIsDouble = sizeof(typename V::value_type) == 8;
+};
+template <>
+struct Precision<float> {
+  static constexpr bool kIsDouble = false;
+};
+template <>
+struct Precision<double> {
+  static constexpr bool kIsDouble = true;
+};
+
 template <class... Operand>
 SOFTLEAP_INLINE constexpr unsigned mask_of(Operand... operands) {
   return ((1u << operands) | ...);

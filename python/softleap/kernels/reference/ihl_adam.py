@@ -31,7 +31,9 @@ def ihl_adam(
         grad = grad.add(param, alpha=weight_decay)
     if order != 1:
         # The paper's param ** (1 - order) is NaN below zero, and would pin a weight at zero.
-        factor = param.abs().add_(delta).pow_(1 - order).div_(order)
+        # The clamp lets an infinite weight, such as a masked logit, keep a gradient of zero.
+        size = param.abs().add_(delta).clamp_(max=torch.finfo(param.dtype).max)
+        factor = size.pow_(1 - order).div_(order)
         if adam_moments:  # they were gathered in the plain gradient's units
             exp_avg.mul_(factor)
             exp_avg_sq.mul_(factor.square())
