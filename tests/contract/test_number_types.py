@@ -74,6 +74,27 @@ def test_float16_gradients_whose_squares_underflow_still_give_adams_step(subject
     assert param.tolist() == pytest.approx([0, -1e-3, 1e-3, -1e-3], rel=3e-3)
 
 
+@pytest.mark.subjects(*IHL_ADAM)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_a_weight_masked_with_infinity_stays_so(subject, device, isa, dtype, decay):
+    param = nn.Parameter(torch.tensor([-torch.inf, 0], dtype=dtype, device=device))
+    param.grad = torch.tensor([0, 1], dtype=dtype, device=device)
+    optimizer = subject([param], weight_decay=decay, decoupled_weight_decay=True)
+    for _ in range(2):
+        optimizer.step()
+    assert param[0] == -torch.inf and -0.03 < param[1] < -0.01
+
+
+@pytest.mark.subjects("adam")
+def test_a_tiny_eps_does_not_let_a_denormal_second_moment_blow_the_step_up(subject, device):
+    param = nn.Parameter(torch.zeros(4, device=device))
+    param.grad = torch.tensor([1e-17, 3e-18, 1e-18, 1e-20], device=device)
+    subject([param], lr=1, eps=1e-30).step()
+    # Flushing costs at most 1 / sqrt(1 - beta2); with no floor under eps it would cost 1e12.
+    assert ((param < 0) & (param > -32)).all()
+
+
 @pytest.mark.subjects("ihl")
 @pytest.mark.parametrize("later", [0.0, 2.0])
 def test_a_bfloat16_second_moment_neither_stalls_nor_drifts(subject, device, later):
