@@ -1,50 +1,30 @@
 from array import array
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+# rule, columns, settings, chains, user_operands, seed, steps, keys
+Table: TypeAlias = tuple[
+    int,
+    Sequence[Sequence[Tensor | None]],
+    array[float] | NDArray[np.float64],
+    int,
+    int,
+    int,
+    int | Sequence[int | Tensor],
+    Sequence[int] | None,
+]
+
 GPU_THREADS: int
 
-def run(
-    rule: int,
-    columns: Sequence[Sequence[Tensor | None]],
-    settings: array[float] | NDArray[np.float64],
-    chains: int,
-    user_operands: int,
-    seed: int,
-    steps: int | Sequence[int | Tensor],
-    keys: Sequence[int] | None,
-    sums: Tensor | None,
-    threads: int,
-    /,
-) -> list[int]: ...
-def check(
-    rule: int,
-    columns: Sequence[Sequence[Tensor | None]],
-    settings: array[float] | NDArray[np.float64],
-    chains: int,
-    user_operands: int,
-    seed: int,
-    steps: int | Sequence[int | Tensor],
-    keys: Sequence[int] | None,
-    /,
-) -> list[int]: ...
+def run(*table_sums_and_threads: *tuple[*Table, Tensor | None, int]) -> list[int]: ...
+def check(*table: *Table) -> list[int]: ...
 
 class GpuPlan:
-    def __init__(
-        self,
-        rule: int,
-        columns: Sequence[Sequence[Tensor | None]],
-        settings: array[float] | NDArray[np.float64],
-        chains: int,
-        user_operands: int,
-        seed: int,
-        steps: int | Sequence[int | Tensor],
-        keys: Sequence[int] | None,
-        /,
-    ) -> None: ...
+    def __init__(self, *table: *Table) -> None: ...
     def declined(self) -> list[int]: ...
     # Each one's variant, tiles, entries, and the address of its list of kernel arguments.
     def launches(self) -> list[tuple[str, int, int, int]]: ...

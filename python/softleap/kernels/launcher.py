@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -121,11 +121,11 @@ def _device_of(tensor: object) -> torch.device:
 
 
 def _run_compiled(
-    rule: Rule, device: torch.device, table: tuple[Any, ...], sums: Tensor | None
+    rule: Rule, device: torch.device, table: _native.Table, sums: Tensor | None
 ) -> list[int]:
     """Runs a table whose tensors are all on ``device``, or returns the rows that it declines."""
     if not cuda.serves(device):
-        return _native.run(*table, sums, torch.get_num_threads())  # type: ignore[call-arg]
+        return _native.run(*table, sums, torch.get_num_threads())
     plan = _native.GpuPlan(*table)
     if not (declined := plan.declined()):
         cuda.refuse_capture()
@@ -188,7 +188,7 @@ class _Launch:
                 cleared.update(i for place, i in enumerate(chosen) if place not in declined)
         return cleared
 
-    def _table(self, batch: Batch, user_operands: int = _ALL) -> tuple[Any, ...]:
+    def _table(self, batch: Batch, user_operands: int = _ALL) -> _native.Table:
         """The arguments that native code takes for these rows."""
         chosen = list(batch)
         return (
