@@ -1,8 +1,8 @@
 """From stored runs to the paper's measures, and from those to a Markdown table."""
 
-import statistics
 from typing import Any
 
+import numpy as np
 import torch
 
 from bench.paper.runs import Result
@@ -62,7 +62,7 @@ def _cell(runs: list[dict[str, Any]], name: str, factor: int, decimals: int) -> 
     values = [factor * run[name] for run in runs if name in run]
     if not values:
         return "-"
-    text = f"{statistics.fmean(values):,.{decimals}f}"
+    text = f"{np.mean(values):,.{decimals}f}"
     if len(values) > 1:
-        text += f" ± {float(torch.tensor(values).std()):,.{decimals}f}"  # allows a diverged run
+        text += f" ± {np.std(values, ddof=1):,.{decimals}f}"
     return text if len(values) == len(runs) else f"{text} ({len(values)} of {len(runs)})"

@@ -82,7 +82,9 @@ _CT_SIMPLE_BUDGET = Budget(epochs=20, train_images=1210, test_images=430, batch_
 
 TABLES = {
     "table5": Table(
-        "Norms over λ on CT images", _read_grey, [Comparison("cnn_1", _CT_BUDGET, _OVER_LAMBDA)]
+        "Norms over λ on CT images",
+        _read_grey,
+        [Comparison("cnn_1", Budget(8, curve_images=60, batch_size=16), _OVER_LAMBDA)],
     ),
     "table6": Table(
         "SARS-CoV-2 CT scans",
@@ -101,19 +103,19 @@ TABLES = {
             Budget(epochs=2, curve_images=2000),
             rows_of(*(method for method in METHODS if method != "adam-implied-decay")),
         ),
-        Comparison("cnn_2", Budget(1, train_images=16000, test_images=2000, batch_size=32), _MAIN),
+        Comparison("cnn_2", Budget(1, 6400, 1000, curve_images=200, batch_size=32), _MAIN),
     ),
     "table9": Table(
         "CIFAR-10",
         _read_colour,
         [
-            Comparison("cnn_1", Budget(1, test_images=5000, batch_size=32), _MAIN),
-            Comparison("cnn_2", Budget(1, 10000, test_images=1000, batch_size=32), _MAIN),
+            Comparison("cnn_1", Budget(1, 16000, 2000, curve_images=300, batch_size=32), _MAIN),
+            Comparison("cnn_2", Budget(1, 6400, 1000, curve_images=200, batch_size=32), _MAIN),
         ],
     ),
     "table10": _fashion_table(
         "Fashion-MNIST, deep network",
-        Comparison("deep_cnn", Budget(1, 5000, 1000, curve_images=100, batch_size=16), _MAIN),
+        Comparison("deep_cnn", Budget(1, 2000, 500, curve_images=60, batch_size=16), _MAIN),
     ),
     "ihl-adam": _fashion_table(
         "IHL-Adam's orders on Fashion-MNIST",

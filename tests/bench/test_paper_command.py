@@ -88,3 +88,9 @@ def test_time_to_adams_final_accuracy():
 def test_rows_that_the_paper_lacks_have_no_figures():
     assert published("table5", "cnn_1", "adam λ=0.01")["l0"] == 191_229
     assert published("table8", "cnn_1", "ihl-adam") == {}
+
+
+def test_seeds_give_a_mean_and_a_standard_deviation():
+    seeds = [{"accuracy": 0.8, "l0": 1000}, {"accuracy": 0.9, "l0": 1010}]
+    table = markdown([{"label": "x", "paper": {"accuracy": 0.92}, "runs": seeds}])
+    assert table.endswith("| x | 85.00 ± 7.07 | 1,005 ± 7 | 92 |")
