@@ -58,7 +58,8 @@ def contenders(problem: Problem) -> dict[str, Sampler]:
             found[f"NumPyro, depth {depth}"] = numpyro(chains=1, dense=False, depth=depth)
         return found
     for mass, method in (("diagonal", "sequential"), ("dense", "vectorized")):
-        found[f"Pyro, {mass}"] = pyro(chains=1, dense=mass == "dense")
+        if mass == "diagonal" or problem.name == "lasso":  # elsewhere dense is slower for Pyro
+            found[f"Pyro, {mass}"] = pyro(chains=1, dense=mass == "dense")
         compiled = numpyro(chains=4, dense=mass == "dense", method=method)
         found[f"NumPyro, {mass}"] = found[f"NumPyro, {mass}, second call"] = compiled
     return found
