@@ -7,7 +7,6 @@ process, as it would stop a GPU.
 
 import ctypes
 import os
-import shlex
 import subprocess
 import uuid
 from pathlib import Path
@@ -53,7 +52,7 @@ class Emulator:
 
     def _build(self, source, *flags):
         library = self._folder / f"{uuid.uuid4().hex}.so"
-        command = [os.environ.get("CXX", "c++"), *shlex.split(os.environ.get("CXXFLAGS", ""))]
-        command += ["-std=c++17", "-shared", "-fPIC", "-xc++", "-", "-xnone", *flags, "-o", library]
+        command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC"]
+        command += ["-xc++", "-", "-xnone", *flags, "-o", library]
         subprocess.run(command, input=source, text=True, check=True)
         return library

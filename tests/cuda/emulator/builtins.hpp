@@ -47,8 +47,13 @@ void __stwb(Word* target, Word value) {
   *target = value;
 }
 
-// How the stand-in driver calls a kernel whose argument's type it does not know.
-#define EXPORT_KERNEL(name)                                             \
-  extern "C" void thread_of_##name(void** arguments) {                  \
-    softleap::name(*static_cast<softleap::Chosen::Table*>(*arguments)); \
+// The linker's bounds of this library's static variables, which are the kernels' shared memory.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
+// How the stand-in driver calls a kernel whose argument's type it does not know. A block starts
+// with NaN in shared memory: the last block's values could make up for a missing barrier.
+#define EXPORT_KERNEL(name)                                                        \
+  extern "C" void thread_of_##name(void** arguments) {                             \
+    if (threadIdx.x == 0) __builtin_memset(__bss_start, 0xFF, _end - __bss_start); \
+    softleap::name(*static_cast<softleap::Chosen::Table*>(*arguments));            \
   }
