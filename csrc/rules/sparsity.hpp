@@ -27,8 +27,8 @@ SOFTLEAP_INLINE V score_of(V latent, V grad_rms) {
 template <class V>
 SOFTLEAP_INLINE V pruned(V latent, V grad_rms, V cutoff) {
   const V zero = splat<V>(0), score = score_of(latent, grad_rms);
-  const V weight = select(score <= cutoff, zero, latent * sqrt((score - cutoff) / score));
-  return select(cutoff == zero, latent, weight);
+  const V size = sqrt((score - cutoff) * (splat<V>(1) / importance(grad_rms)));
+  return select(cutoff == zero, latent, select(score <= cutoff, zero, copysign(size, latent)));
 }
 
 // The stored latent, unless the weight is no longer its image: then someone has changed it.

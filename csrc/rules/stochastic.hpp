@@ -22,12 +22,13 @@ struct StochasticStep : Rule {
 
   // A cutoff of 0 or more prunes by score; below 0, `threshold` is a soft threshold.
   struct Settings {
-    double lr, beta1, beta2, temperature, num_data, warmup;
+    double lr, beta1, beta2, temperature, num_data, warmup, max_heat;
     double force, scale, shape, threshold, cutoff, tolerance;
   };
 
   Prior<V> prior;
-  V root_lr, beta1, gain1, decay2, gain2, floor, noise_gain, threshold, cutoff, tolerance;
+  V root_lr, beta1, gain1, decay2, gain2, floor, heat_gain, noise_gain;
+  V threshold, cutoff, tolerance;
   bool adapting, moving, noisy, prunes, coasts, idle;
 
   SOFTLEAP_INLINE StochasticStep(const Settings& s, double step)
@@ -47,6 +48,7 @@ struct StochasticStep : Rule {
     decay2 = splat<V>(1 - rate);
     gain2 = splat<V>(rate);
     floor = splat<V>(prior.force == Force::kFlat ? kFlatFloor : 1 / (s.num_data * s.scale));
+    heat_gain = splat<V>(s.lr * s.num_data / (2 * s.max_heat));
     noise_gain = splat<V>(sqrt(2 * s.temperature / s.num_data));
     threshold = splat<V>(s.threshold);
     cutoff = splat<V>(s.cutoff);
@@ -78,7 +80,9 @@ struct StochasticStep : Rule {
     e.set(kGradRms, grad_rms);
     if (!moving) return;
 
-    const V step_size = root_lr / sqrt(grad_rms + floor);
+    // Gradient noise adds lr * num_data * grad_rms / 2 to the temperature; more mass limits that.
+    const V mass = fma(grad_rms, max(heat_gain * grad_rms, splat<V>(1)), floor);
+    const V step_size = root_lr / sqrt(mass);
     V force = grad + prior.slope(position);
     if (latent && coasts) force = select(abs(position) <= threshold, splat<V>(0), force);
     V impulse = step_size * force;

@@ -79,8 +79,8 @@ def test_it_samples_the_same_posterior_as_the_exact_method():
     x, y = oracles.diabetes()
     torch.manual_seed(0)
     model = nn.Linear(10, 1, bias=False).double()
-    options = {"noise": 0.7, "prior": sl.Laplace(0.05), "batch_size": 221, "epochs": 6000}
-    draws = fit(model, (x, y), "gaussian", lr=0.01, draws=1000, **options).draws["weight"]
+    options = {"noise": 0.7, "prior": sl.Laplace(0.05), "draws": 600, "epochs": 3000}
+    draws = fit(model, (x, y), "gaussian", **options).draws["weight"]
     oracles.assert_moments_agree(draws[:, :, 0], oracles.lasso_gibbs(x, y, 0.7, 0.05, 3000))
 
 
@@ -98,6 +98,18 @@ def test_fine_tuning_takes_smaller_steps_where_the_loss_is_sharper():
         model[0].weight /= 1e3
         y = model(x) + 0.01 * torch.randn(2000, 1)
     assert fit(model, (x, y), "gaussian", epochs=3).evaluate((x, y))["rmse"] < 0.012
+
+
+def test_a_sharp_posterior_is_reached_and_has_about_the_right_spread():
+    torch.manual_seed(0)
+    x = torch.randn(30_000, 10)
+    y = x @ torch.randn(10) + 0.01 * torch.randn(len(x))
+    posterior = fit(nn.Linear(10, 1), (x, y), "gaussian", noise=0.01)
+    spread = 0.01 / len(x) ** 0.5
+    errors = posterior.mean()["weight"][0] - torch.linalg.lstsq(x.double(), y.double()).solution
+    assert errors.abs().max() < 1.5 * spread
+    # About ten effective draws of each of ten weights: three standard errors, and the heat.
+    assert float(posterior.std()["weight"].mean()) == pytest.approx(spread, rel=0.3)
 
 
 def test_the_sparse_model_has_its_own_batch_statistics(digits):

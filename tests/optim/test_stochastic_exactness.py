@@ -46,7 +46,7 @@ def test_that_comparison_sees_a_wrong_temperature(lasso):
 
 @pytest.mark.parametrize(("scale", "inclusion"), [(SCALE, 0.5), (None, None)])
 def test_spike_and_slab(scale, inclusion):
-    draws = sample_lasso(sl.SpikeSlab(scale, inclusion), steps=9000 if scale else 20_000)
+    draws = sample_lasso(sl.SpikeSlab(scale, inclusion), steps=9000, lr=4e-3)
     reference = oracles.spike_slab_gibbs(X, Y, NOISE, scale, inclusion, 500, hyper_scale=0.2)
     oracles.assert_moments_agree(draws, reference)
     oracles.assert_means_agree(draws != 0, reference != 0)

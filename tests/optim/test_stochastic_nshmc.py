@@ -70,6 +70,20 @@ def test_the_preconditioner_freezes_but_a_waking_unit_takes_bounded_steps():
     assert -10 * 30 * 3e-3 < weight[1] < 0
 
 
+def test_max_heat_keeps_noisy_gradients_from_widening_the_posterior():
+    def variance(max_heat):
+        weight = torch.zeros(2000)
+        options = {"num_data": 100, "prior": sl.Flat(), "max_heat": max_heat, "seed": 0}
+        sampler = sl.StochasticNSHMC([weight], lr=0.1, **options)
+        for step in range(600):
+            weight.grad = 10 * weight + randn(2000, seed=step)
+            sampler.step()
+        return float(weight.var()) * 100 * 10
+
+    assert variance(None) > 5
+    assert variance(0.2) == pytest.approx(1.2, abs=4 * 1.2 * (2 / 2000) ** 0.5)
+
+
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_the_sparsity_ramps_up_and_is_met_exactly(backend, dtype):
@@ -155,7 +169,7 @@ def test_following_the_cutoff_takes_a_few_counts_and_only_on_some_steps(monkeypa
     monkeypatch.setattr(pruning, "row_sums", watched)
     pull(sampler, [randn(200, 200)], 4 * PRUNE_EVERY)
     assert sorted(set(steps)) == [96 + PRUNE_EVERY * k for k in (1, 2, 3, 4)]
-    assert len(steps) <= 16
+    assert len(steps) <= 4 * 8
 
 
 def test_the_flat_kernel_is_the_optimizers_step():

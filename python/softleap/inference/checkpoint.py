@@ -72,6 +72,7 @@ class Checkpoint:
             "plan": asdict(self.plan),
             "chain": chain.number,
             "groups": sampler["param_groups"],
+            "misfit": chain.misfit,
             "sigma": None if chain.sigma is None else chain.sigma.tolist(),
         }
         tensors = {f"{name}/{k}": t for name, part in sections.items() for k, t in part.items()}
@@ -87,6 +88,7 @@ class Checkpoint:
         chain = Chain(self._problem, self.plan, header["job"]["seed"], header["chain"])
         state = {place: _section(tensors, str(place)) for place in range(len(chain.weights))}
         chain.sampler.load_state_dict({"state": state, "param_groups": header["groups"]})
+        chain.misfit = header["misfit"]
         chain.sigma = None if header["sigma"] is None else np.array(header["sigma"])
         start.update(_section(tensors, "start"))
         models.assign(self._problem.model, _section(tensors, "model"))

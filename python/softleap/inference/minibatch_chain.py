@@ -20,9 +20,6 @@ from softleap.optim.stochastic_nshmc import StochasticNSHMC
 from softleap.priors import SpikeSlab
 
 BLOCK_STEPS = 32
-_BETAS = (0.9, 0.99)
-_GRADIENT_HEAT = 0.1  # what minibatch noise may add to the temperature, as a share of it
-_MOST_SAMPLING_LR = 0.3  # as a share of the peak
 _NOISE, _EPOCH, _BLOCK = range(3)  # what a seed is for
 
 
@@ -38,7 +35,7 @@ class Chain:
         self.weights = [sampled.value for sampled in problem.sampled]
         self.sampler = StochasticNSHMC(
             [self._group(sampled) for sampled in problem.sampled],
-            betas=_BETAS,
+            betas=(0.9, plan.beta2),
             num_data=problem.size,
             temperature=plan.temperature,
             # Weights that keep leaving and coming back need a preconditioner that follows them.
@@ -50,6 +47,7 @@ class Chain:
             backend=problem.backend,
         )
         self.sigma = None if plan.first_sigma is None else np.array(plan.first_sigma)
+        self.misfit = 1.0
         self._batches: Iterator[Batch] | None = None
 
     def _group(self, sampled: Sampled) -> dict[str, Any]:
@@ -61,7 +59,6 @@ class Chain:
             "prior": prior,
             "sparsity": sparsity,
             "hyper_scale": sampled.hyper_scale,
-            "sampling_lr": 0.0,
         }
 
     @property
@@ -100,16 +97,14 @@ class Chain:
                 inputs, targets = next(self._batches)
                 terms.append(self._backward(problem.model(*inputs), targets, column_weights))
                 rows += len(targets)
-                lr, rise = plan.lr_at(step), plan.rise_at(step)
+                lr = plan.lr * plan.lr_share(step)
+                max_heat = plan.max_heat(step, problem.size, self.misfit)
                 for group in self.sampler.param_groups:
-                    group["lr"] = max(lr, rise * group["sampling_lr"])
+                    group["lr"], group["max_heat"] = lr, max_heat
                 self.sampler.step()
                 if step + 1 == plan.draw_step(store.counts[self.number]):
                     self._keep_draw(store)
-            nll = self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
-        if self.step <= plan.warmup and not plan.anneals_to_the_end:
-            self._tune_sampling_lr()
-        return nll
+        return self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
 
     def _weigh_columns(self) -> Tensor | None:
         """Gaussian noise counts as more or less data, so the gradients keep their scale."""
@@ -141,22 +136,14 @@ class Chain:
         problem = self.problem
         self._require(bool(np.isfinite(per_row).all()))
         if self.sigma is None:
+            self.misfit = abs(float(per_row.sum()))
             return float(per_row.sum())
         if problem.infers_noise:
             rng = np.random.default_rng(self._seed_for(_NOISE, self.step))
             self.sigma = problem.draw_noise(per_row * problem.size, rng, self.plan.temperature)
         normaliser = np.log(self.sigma * math.sqrt(2 * math.pi)) * problem.noise_count
-        return float((per_row / (2 * self.sigma**2) + normaliser / problem.size).sum())
-
-    def _tune_sampling_lr(self) -> None:
-        """Gradient noise adds ``lr * num_data * grad_rms / 2`` to the temperature."""
-        states = [self.sampler.state[weight]["grad_rms"] for weight in self.weights]
-        norms = torch.stack(torch._foreach_norm(states)).tolist()
-        most = _MOST_SAMPLING_LR * self.plan.lr
-        for group, state, norm in zip(self.sampler.param_groups, states, norms, strict=True):
-            heat = group["num_data"] * norm / math.sqrt(state.numel()) / 2
-            allowed = _GRADIENT_HEAT * self.plan.temperature
-            group["sampling_lr"] = most if most * heat <= allowed else allowed / heat
+        self.misfit = float((per_row / (2 * self.sigma**2)).sum())
+        return self.misfit + float(normaliser.sum()) / problem.size
 
     def _keep_draw(self, store: DrawStore) -> None:
         with torch.no_grad():

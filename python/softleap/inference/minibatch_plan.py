@@ -18,12 +18,18 @@ from softleap.priors import SpikeSlab
 BATCH_SIZE, _SMALLEST_BATCH = 128, 16
 LEAST_EPOCHS, LEAST_STEPS = 10, 3000
 _FEW_STEPS = 1000  # if the user's epochs give fewer, the batches shrink
+# A cheap model's step costs mostly overhead, so its chain can afford more epochs to mix in.
+_CHEAP_ROW_COST, _CHEAP_STEPS, _CHEAP_BATCHES = 2e4, 6000, 100
 _PREDICTION_COST, _FEWEST_DRAWS, _MOST_DRAWS = 4e6, 8, 200  # multiply-adds per row, all draws
 
 LR, _SPARSE_LR, _MOST_LR = 3e-3, 4e-3, 1e-2
 _LARGE_MODEL = 1e6  # parameters, above which the learning rate falls
 _FINE_TUNING_JITTER, _PRUNING_JITTER = 0.02, 0.2  # what the steps may add to the mean NLL
 _LAST_SPARSE_LR = 0.25  # as a share of the peak, at up to 90% zeros
+_SAMPLING_LR = 0.3  # the same for a stationary chain
+# What one weight's steps may add to the mean NLL. It binds where an input is in large units.
+_WEIGHT_JITTER = 1e-3
+_SAMPLING_HEAT = 0.2  # what gradient noise may add to the temperature, as a share of it
 SPARSE_TEMPERATURE = 0.003
 
 # Shares of the run.
@@ -61,18 +67,33 @@ class Plan:
         """The number of steps after which this draw is taken. The last ends the run."""
         return self.warmup + (self.steps - self.warmup) * (draw + 1) // self.draws
 
-    def lr_at(self, step: int) -> float:
-        """A short linear rise, then a cosine. A stationary chain sets its own lower limit."""
+    @property
+    def beta2(self) -> float:
+        """A chain must soon forget its first gradients. Pruning must not: a unit whose gradient
+        dips would lose its weights, and with them its gradient."""
+        return 0.99 if self.sparsity is None else 0.999
+
+    def lr_share(self, step: int) -> float:
+        """A short linear rise, then a cosine."""
         length = self.steps if self.anneals_to_the_end else max(self.warmup, 1)
-        share = (1 + math.cos(math.pi * min(step / length, 1))) / 2
+        cosine = (1 + math.cos(math.pi * min(step / length, 1))) / 2
+        last = _SAMPLING_LR if self.temperature > 0 else 0.0
         if self.sparsity is not None and self.temperature > 0:
             # Steps that stay long make the draws differ. A very sparse network has no slack.
             last = _LAST_SPARSE_LR / max(_growth(self.sparsity), 1) ** 2
-            share = last + (1 - last) * share
-        return self.lr * share * self.rise_at(step)
+        return min((step + 1) / (_RISE * self.steps), 1) * (last + (1 - last) * cosine)
 
-    def rise_at(self, step: int) -> float:
-        return min((step + 1) / (_RISE * self.steps), 1)
+    def max_heat(self, step: int, examples: int, misfit: float) -> float | None:
+        """The limit on gradient heat, given the recent mean loss. It would slow the descent, so
+        it closes in only over the second half of warm-up."""
+        if 2 * step < self.warmup:
+            return None
+        loose = 2 * examples * _WEIGHT_JITTER * max(4 * misfit, 1)
+        last = _SAMPLING_HEAT * self.temperature
+        if self.anneals_to_the_end:
+            last = loose * self.lr_share(step)
+        closed = 2 * step / self.warmup - 1 if step < self.warmup else 1
+        return float((100 * loose) ** (1 - closed) * last**closed)
 
 
 @dataclass(frozen=True)
@@ -95,7 +116,8 @@ def _probe_start(problem: Problem, batch_size: int) -> _Start:
         count = len(targets) * problem.noise_count / problem.size
         sigma = (problem.squared_errors(output, targets).detach() / count).sqrt().clamp_min(1e-3)
     weights = [sampled.value for sampled in problem.sampled]
-    grads = torch.autograd.grad(problem.nll(output, targets, sigma), weights, allow_unused=True)
+    nll = problem.nll(output, targets, sigma)
+    grads = torch.autograd.grad(nll, weights, allow_unused=True)
     size = sum(float(grad.abs().sum()) for grad in grads if grad is not None)
     per_batch = size / math.sqrt(len(targets) * batch_size)
     return _Start(True, None if sigma is None else sigma.tolist(), per_batch)
@@ -106,8 +128,28 @@ def _growth(sparsity: float) -> float:
     return math.sqrt(0.1 / (1 - sparsity))
 
 
-def _default_lr(problem: Problem, sparsity: float | None, start: _Start) -> float:
+def _is_cheap_chain(problem: Problem, options: Options) -> bool:
+    stationary = options.sparsity is None and options.temperature != 0
+    return stationary and problem.row_cost <= _CHEAP_ROW_COST
+
+
+def _default_batch_size(problem: Problem, options: Options) -> int:
+    most = BATCH_SIZE
+    if _is_cheap_chain(problem, options):
+        affordable = min(
+            BATCH_SIZE * _CHEAP_ROW_COST / max(problem.row_cost, 1), problem.chunk_rows
+        )
+        most = max(int(min(problem.size / _CHEAP_BATCHES, affordable)), BATCH_SIZE)
+    if options.epochs is None:
+        return most
+    return min(max(problem.size * options.epochs // _FEW_STEPS, _SMALLEST_BATCH), most)
+
+
+def _default_lr(problem: Problem, options: Options, start: _Start) -> float:
+    sparsity = options.sparsity
     lr = min(max(_SPARSE_LR * _growth(sparsity or 0), LR), _MOST_LR)
+    if _is_cheap_chain(problem, options):
+        lr = _MOST_LR
     lr *= min(math.sqrt(_LARGE_MODEL / sum(s.value.numel() for s in problem.sampled)), 1)
     if start.gradient_size > 0:
         # Steps of size lr keep the loss about lr * gradient_size / 4 above its floor.
@@ -134,12 +176,11 @@ def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[f
 
 def make_plan(problem: Problem, options: Options) -> Plan:
     sparsity, chains = options.sparsity, options.chains or 1
-    examples_seen = problem.size * options.epochs if options.epochs else math.inf
-    default_batch = max(int(min(examples_seen / _FEW_STEPS, BATCH_SIZE)), _SMALLEST_BATCH)
-    batch_size = min(options.batch_size or default_batch, problem.size)
+    batch_size = min(options.batch_size or _default_batch_size(problem, options), problem.size)
     batches = problem.batch_count(batch_size)
     first_draw = _FIRST_DRAW if sparsity is None else _FIRST_SPARSE_DRAW
-    least_steps = max(LEAST_STEPS, (options.draws or 0) / (1 - first_draw))
+    least_steps: float = _CHEAP_STEPS if _is_cheap_chain(problem, options) else LEAST_STEPS
+    least_steps = max(least_steps, (options.draws or 0) / (1 - first_draw))
     epochs = options.epochs or max(LEAST_EPOCHS, math.ceil(least_steps / batches))
     steps = epochs * batches
     warmup = int(first_draw * steps)
@@ -166,7 +207,7 @@ def make_plan(problem: Problem, options: Options) -> Plan:
         batch_size=batch_size,
         steps=steps,
         warmup=warmup,
-        lr=_default_lr(problem, sparsity, start) if options.lr is None else options.lr,
+        lr=_default_lr(problem, options, start) if options.lr is None else options.lr,
         temperature=temperature,
         sparsity=sparsity,
         slab_scale=slab_scale if problem.automatic_prior else None,

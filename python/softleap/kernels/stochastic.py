@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from softleap.kernels import rules
@@ -51,6 +53,6 @@ def stochastic_step_(
     check_latent(terms[0], latent)
     is_double = getattr(weight, "itemsize", None) == 8
     tolerance = LATENT_TOLERANCE[torch.float64 if is_double else torch.float32]
-    settings = (lr, *betas, temperature, num_data, warmup, *terms, NO_CUTOFF, tolerance)
+    settings = (lr, *betas, temperature, num_data, warmup, math.inf, *terms, NO_CUTOFF, tolerance)
     buffers = (weight, grad, momentum, grad_rms, latent)
     run_flat(rules.STOCHASTIC_STEP, buffers, settings, backend, seed=seed, step=step, key=key)

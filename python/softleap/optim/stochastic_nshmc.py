@@ -50,6 +50,8 @@ class StochasticNSHMC(KernelOptimizer):
         ramp: the steps at which pruning starts and reaches ``sparsity``. None is
             ``(warmup // 12, warmup)``.
         prune_vectors: whether ``sparsity`` also covers tensors of under two dimensions.
+        max_heat: the most that gradient noise may add to any weight's temperature; a weight
+            that it would heat more takes shorter steps. None is no limit.
         hyper_scale: the typical size of an inferred scale. None is ``1 / sqrt(fan-in)``.
         process_group: the ranks that share a seed. None is all; False is this one alone.
         backend: ``"auto"``, ``"native"`` or ``"reference"`` (plain PyTorch).
@@ -69,6 +71,7 @@ class StochasticNSHMC(KernelOptimizer):
         *,
         ramp: tuple[int, int] | None = None,
         prune_vectors: bool = False,
+        max_heat: float | None = None,
         hyper_scale: float | None = None,
         process_group: Ranks = None,
         backend: str = "auto",
@@ -83,6 +86,7 @@ class StochasticNSHMC(KernelOptimizer):
             "sparsity": sparsity,
             "ramp": ramp,
             "prune_vectors": prune_vectors,
+            "max_heat": max_heat,
             "hyper_scale": hyper_scale,
             "backend": backend,
         }
@@ -101,7 +105,7 @@ class StochasticNSHMC(KernelOptimizer):
             raise TypeError("StochasticNSHMC needs num_data, the number of training examples")
         check_rates(group, "lr", "temperature")
         check_betas(group)
-        for name in ("num_data", "hyper_scale"):
+        for name in ("num_data", "max_heat", "hyper_scale"):
             if group[name] is not None and not 0 < group[name] < math.inf:
                 raise ValueError(f"{name} must be positive, not {group[name]}")
         if group["sparsity"] is not None and not 0 <= group["sparsity"] < 1:
@@ -114,7 +118,7 @@ class StochasticNSHMC(KernelOptimizer):
             group["ramp"] = tuple(map(int, ramp))
         # NumPy's numbers would not load with weights_only=True.
         group["warmup"] = int(group["warmup"])
-        for name in ("num_data", "temperature", "sparsity", "hyper_scale"):
+        for name in ("num_data", "temperature", "sparsity", "max_heat", "hyper_scale"):
             group[name] = None if group[name] is None else float(group[name])
         fixed_of(group)
         if "params" not in group:
@@ -163,7 +167,8 @@ class StochasticNSHMC(KernelOptimizer):
         for group in self.param_groups:
             beta1, beta2 = group["betas"]
             temperature, num_data = group["temperature"], group["num_data"]
-            shared = (float(group["lr"]), beta1, beta2, temperature, num_data, group["warmup"])
+            limits = (group["warmup"], group["max_heat"] or math.inf)
+            shared = (float(group["lr"]), beta1, beta2, temperature, num_data, *limits)
             has_target, vectors = group["sparsity"] is not None, group["prune_vectors"]
             terms = group_priors.kernel_terms(group)
             for param, own, cutoff in zip(group["params"], terms, group["cutoffs"], strict=True):

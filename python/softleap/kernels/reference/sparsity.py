@@ -18,7 +18,8 @@ def pruned(latent: Tensor, grad_rms: Tensor, cutoff: float) -> Tensor:
     if cutoff == 0:
         return latent
     score = _score(latent, grad_rms)
-    return torch.where(score <= cutoff, 0, latent * ((score - cutoff) / score).sqrt())
+    size = ((score - cutoff) / _importance(grad_rms)).sqrt()
+    return torch.where(score <= cutoff, 0, size.copysign(latent))
 
 
 def unpruned(

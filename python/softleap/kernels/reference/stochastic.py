@@ -28,6 +28,7 @@ def stochastic_step(
     temperature: float,
     num_data: float,
     warmup: float,
+    max_heat: float,
     force: float,
     scale: float,
     shape: float,
@@ -58,7 +59,9 @@ def stochastic_step(
         return
 
     floor = _FLAT_FLOOR if force == Force.FLAT else 1 / (num_data * scale)
-    step_size = lr**0.5 / (grad_rms + floor).sqrt()
+    heat = lr * num_data / 2 * grad_rms  # what gradient noise would add to the temperature
+    mass = grad_rms * (heat / max_heat).clamp_min(1) + floor
+    step_size = lr**0.5 / mass.sqrt()
     push = grad + slope(position, force, scale, shape) / num_data
     if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)

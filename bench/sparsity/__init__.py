@@ -1,0 +1,1 @@
+"""Accuracy against sparsity on Fashion-MNIST: `softleap.fit`, dense Adam and gradual pruning."""
