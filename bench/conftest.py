@@ -53,7 +53,7 @@ def versus(benchmark):
 
         benchmark.group = group
         benchmark.pedantic(
-            theirs, setup=before_each_round, rounds=max(9, min(1000, int(0.6 / cost)))
+            theirs, setup=before_each_round, rounds=max(15, min(1000, int(0.6 / cost)))
         )
         benchmark.extra_info.update(
             contender=contender, goal=goal, ours=statistics.median(our_times)

@@ -1,4 +1,4 @@
-"""The whole ``IHLAdam.step(loss=...)``, with its default schedule, against its peers."""
+"""The whole ``IHLAdam.step()`` against its peers."""
 
 import functools
 
@@ -24,7 +24,7 @@ LARGE = ("resnet18", "gpt2")
 
 
 def ihl_step(params, **options):
-    return functools.partial(sl.IHLAdam(params, **options).step, loss=torch.tensor(1.0))
+    return sl.IHLAdam(params, alpha=peers.ALPHA, **options).step
 
 
 @functools.lru_cache(maxsize=1)
@@ -42,6 +42,13 @@ def test_step(versus, model, peer):
     params = params_of(model)
     goal = (LARGE_GOALS if model in LARGE else SMALL_GOALS).get(peer)
     versus(f"IHLAdam.step: {model}", peer, ihl_step(params), PEERS[peer](params), goal)
+
+
+@pytest.mark.parametrize("model", ["cnn1", "small200"])
+def test_step_that_reads_the_cost(versus, model):
+    params = params_of(model)
+    ours = functools.partial(sl.IHLAdam(params).step, loss=torch.tensor(1.0))
+    versus(f"IHLAdam.step(loss=...): {model}", "fused Adam", ours, PEERS["fused Adam"](params), 2.0)
 
 
 def test_bfloat16_state(versus):

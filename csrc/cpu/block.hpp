@@ -45,11 +45,18 @@ class Block {
 
   SOFTLEAP_INLINE int padded_count() const { return (count_ + kLine<T> - 1) & -kLine<T>; }
 
-  template <int Stage = 0>
   SOFTLEAP_INLINE void apply(const R& rule) {
+    const i64 count = padded_count(), stretch = R::kStages > 1 ? kStretch : kBlock;
+    for (i64 begin = 0; begin < count; begin += stretch) {
+      apply_stage<0>(rule, begin, begin + stretch < count ? begin + stretch : count);
+    }
+  }
+
+  template <int Stage>
+  SOFTLEAP_INLINE void apply_stage(const R& rule, i64 begin, i64 end) {
     constexpr bool kLast = Stage == R::kStages - 1;
-    const i64 count = kLast || rule.needs_early_stages() ? padded_count() : 0;
-    for (i64 line = 0; line < count; line += kLine<T>) {
+    const i64 stop = kLast || rule.needs_early_stages() ? end : begin;
+    for (i64 line = begin; line < stop; line += kLine<T>) {
       // The stages share out the fetching, so that the bus is busy during all of them.
       for (int k = Stage; k < R::kOperands; k += R::kStages) {
         if (!(R::kOptional >> k & 1)) prefetch(ahead_[k] + line * (is_narrow(k) ? 2 : sizeof(T)));
@@ -62,7 +69,7 @@ class Block {
         if (!kLast) carry.store_aligned(scratch_.carry + index_);
       }
     }
-    if constexpr (!kLast) apply<Stage + 1>(rule);
+    if constexpr (!kLast) apply_stage<Stage + 1>(rule, begin, end);
   }
 
   SOFTLEAP_INLINE void write_back() const {
@@ -101,6 +108,8 @@ class Block {
 
  private:
   static constexpr int kPrefetchDistance = kBlock;
+  // Stages take turns this often, which keeps the memory traffic of the last one even.
+  static constexpr int kStretch = 128;
   SOFTLEAP_INLINE static constexpr bool is_narrow(int k) { return Narrow >> k & 1; }
 
   const Segment& segment_;

@@ -110,15 +110,15 @@ SOFTLEAP_INLINE void prefetch(std::uintptr_t address) {
 }
 
 // Highest power first.
-template <class... Rest>
-SOFTLEAP_INLINE Floats polynomial(Floats x, float leading, Rest... rest) {
-  Floats sum(leading);
-  ((sum = fma(sum, x, Floats(rest))), ...);
+template <class T, class... Rest>
+SOFTLEAP_INLINE Batch<T> polynomial(Batch<T> x, T leading, Rest... rest) {
+  Batch<T> sum(leading);
+  ((sum = fma(sum, x, Batch<T>(rest))), ...);
   return sum;
 }
 
-// The float32 functions are minimax fits with no special cases, which makes them several times
-// faster than xsimd's.
+// These have no special cases, which makes them several times faster than xsimd's. The float32
+// polynomials are minimax fits.
 
 // For positive normal numbers. Absolute error 3e-7, before the result's own rounding.
 SOFTLEAP_INLINE Floats log2(Floats x) {
@@ -139,8 +139,34 @@ SOFTLEAP_INLINE Floats exp2_of_product(Floats a, Floats b) {
   return from_bits(to_bits(power) + (to_bits(shifted) << 23));
 }
 
-SOFTLEAP_INLINE Doubles log2(Doubles x) { return xsimd::log2(x); }
-SOFTLEAP_INLINE Doubles exp2_of_product(Doubles a, Doubles b) { return xsimd::exp2(a * b); }
+// The float64 pair are series, taken as far as the last place.
+
+SOFTLEAP_INLINE Doubles log2(Doubles x) {
+  const WideWords bits = xsimd::bitwise_cast<std::uint64_t>(x);
+  const WideWords biased = (bits + WideWords(0x00095F619980C433)) >> 52;  // as for float32
+  const Doubles m = xsimd::bitwise_cast<double>(bits - ((biased - WideWords(1023)) << 52));
+  const Doubles exponent =
+      xsimd::bitwise_cast<double>(biased | WideWords(0x4330000000000000)) - (0x1p52 + 1023);
+  const Doubles s = (m - 1.0) / (m + 1.0);  // log(m) = 2 atanh(s)
+  return fma(
+      s,
+      polynomial(s * s, 0.15186263588304877, 0.16972882833987804, 0.19235933878519512,
+                 0.22195308321368667, 0.2623081892525388, 0.3205988979753252, 0.4121985831111324,
+                 0.5770780163555853, 0.9617966939259756, 2.8853900817779268),
+      exponent);
+}
+
+SOFTLEAP_INLINE Doubles exp2_of_product(Doubles a, Doubles b) {
+  const Doubles rounder(0x1.8p52);
+  const Doubles shifted = fma(a, b, rounder);
+  const Doubles power = polynomial(
+      fma(a, b, rounder - shifted), 2.5678435993488196e-11, 4.44553827187081e-10,
+      7.054911620801121e-09, 1.0178086009239696e-07, 1.3215486790144305e-06, 1.5252733804059838e-05,
+      0.00015403530393381606, 0.0013333558146428441, 0.009618129107628477, 0.055504108664821576,
+      0.2402265069591007, 0.6931471805599453, 1.0);
+  return xsimd::bitwise_cast<double>(xsimd::bitwise_cast<std::uint64_t>(power) +
+                                     (xsimd::bitwise_cast<std::uint64_t>(shifted) << 52));
+}
 
 // Of the angle t * pi / 2, for t in [-1, 1]. Absolute error 2e-7.
 SOFTLEAP_INLINE void quarter_turns(Floats t, Floats& cosine, Floats& sine) {

@@ -66,7 +66,7 @@ _KINDS = {kind.__name__: kind for kind in (Flat, Normal, Laplace, SpikeSlab, Dou
 
 def as_prior(value: object) -> Prior:
     """A prior from itself or from its ``to_plain()`` form."""
-    if isinstance(value, tuple(_KINDS.values())):
+    if isinstance(value, Prior) and type(value) in _KINDS.values():
         return value
     if isinstance(value, dict) and value.get("kind") in _KINDS:
         return _KINDS[value["kind"]](**{k: v for k, v in value.items() if k != "kind"})

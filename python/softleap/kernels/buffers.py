@@ -6,6 +6,7 @@ import math
 import operator
 from array import array
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,7 +60,7 @@ def checked(written: Sequence[int], /, **buffers: Buffer | None) -> list[Tensor 
         if buffer is not None or k == 0
     }
     first = tensors[0]
-    for k, tensor in tensors.items():
+    for k, tensor in islice(tensors.items(), 1, None):
         if tensor.dtype != first.dtype:
             raise TypeError(f"{names[k]} is {tensor.dtype}, but {names[0]} is {first.dtype}")
         if tensor.shape != first.shape:
@@ -69,7 +70,7 @@ def checked(written: Sequence[int], /, **buffers: Buffer | None) -> list[Tensor 
             )
         if tensor.device != first.device:
             raise ValueError(f"{names[k]} is on {tensor.device}, {names[0]} on {first.device}")
-    for a, b in sharing_memory(tensors, written):
+    for a, b in sharing_memory(tensors, written) if len(tensors) > 1 else ():
         raise ValueError(f"{names[a]} and {names[b]} overlap in memory")
     return [tensors.get(k) for k in range(len(names))]
 
@@ -100,5 +101,7 @@ def run_flat(
         backend=check_backend(backend),
         describe=lambda _: rule.operands[0],
     )
-    increment_version([t for k, t in enumerate(tensors) if k in rule.written[1:] and t is not None])
+    for k in rule.written[1:]:
+        if isinstance(written := buffers[k], Tensor):
+            increment_version(written)
     return [] if sums is None else sums.tolist()

@@ -39,7 +39,8 @@ def force_of(prior: Prior) -> Force:
 def energy_coefficient(force: ArrayLike, scale: ArrayLike, shape: ArrayLike) -> Array:
     """A prior's energy per unit of the statistic that the ``ENERGY`` rule sums."""
     power = 1.0 + np.equal(force, Force.NORMAL)
-    return np.where(np.equal(force, Force.DOUBLE_PARETO), np.add(shape, 1.0), scale**-power)
+    coefficient = np.power(scale, -power)
+    return np.where(np.equal(force, Force.DOUBLE_PARETO), np.add(shape, 1.0), coefficient)
 
 
 def dead_zone(scale: ArrayLike, inclusion: ArrayLike) -> Array:
