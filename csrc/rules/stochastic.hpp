@@ -13,7 +13,9 @@ struct StochasticStep : Rule {
   enum { kWeight, kGrad, kMomentum, kGradRms, kLatent, kOperands };
   static constexpr unsigned kWritten = mask_of(kWeight, kMomentum, kGradRms, kLatent);
   static constexpr unsigned kOptional = mask_of(kLatent);
-  static constexpr Noise kNoise = Noise::kNormal;
+  // The dynamics depend only on the noise's variance as the step shrinks, and the momentum sums
+  // many draws. So the noise is uniform, at half the cost of a Gaussian.
+  static constexpr Noise kNoise = Noise::kUniform;
 
   static constexpr double kFlatFloor = 1e-5;
   // After warm-up, only a gradient this many times its root mean square raises that. Otherwise
@@ -49,7 +51,7 @@ struct StochasticStep : Rule {
     gain2 = splat<V>(rate);
     floor = splat<V>(prior.force == Force::kFlat ? kFlatFloor : 1 / (s.num_data * s.scale));
     heat_gain = splat<V>(s.lr * s.num_data / (2 * s.max_heat));
-    noise_gain = splat<V>(sqrt(2 * s.temperature / s.num_data));
+    noise_gain = splat<V>(sqrt(6 * s.temperature / s.num_data));  // U(-1, 1) has variance 1/3
     threshold = splat<V>(s.threshold);
     cutoff = splat<V>(s.cutoff);
     tolerance = splat<V>(s.tolerance);

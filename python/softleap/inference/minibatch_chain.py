@@ -121,10 +121,10 @@ class Chain:
             weight.grad = None
         if column_weights is None:
             terms = self.problem.nll(output, targets)
-            terms.backward(torch.full_like(terms, 1 / len(targets)))  # type: ignore[no-untyped-call]
+            terms.backward(torch.full_like(terms, 1 / len(targets)))
         else:
             terms = self.problem.squared_errors(output, targets)
-            terms.backward(column_weights / len(targets))  # type: ignore[no-untyped-call]
+            terms.backward(column_weights / len(targets))
         for weight in self.weights:
             if weight.grad is None:  # unused by this batch, but its prior still acts
                 weight.grad = torch.zeros_like(weight)

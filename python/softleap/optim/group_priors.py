@@ -66,7 +66,7 @@ def _fixed(plain: tuple[tuple[str, Any], ...], has_target: bool) -> Fixed:
             raise ValueError("sparsity= and inclusion= both set the share of zeros: give one")
         prior = SpikeSlab(prior.scale, 1.0)
     values = (getattr(prior, name, 1.0) for name in ("scale", "shape", "inclusion"))
-    return Fixed(prior, float(force_of(prior)), *values)  # type: ignore[arg-type]
+    return Fixed(prior, float(force_of(prior)), *values)
 
 
 def fixed_of(group: Group) -> Fixed:

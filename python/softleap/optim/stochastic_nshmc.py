@@ -131,7 +131,7 @@ class StochasticNSHMC(KernelOptimizer):
         return _LATENT_STATE if has_zeros else _STATE
 
     @kernel_step
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One update. Returns what ``closure`` returns."""
         returned = None
         if closure is not None:

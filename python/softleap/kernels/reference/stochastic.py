@@ -21,7 +21,7 @@ def stochastic_step(
     latent: Tensor | None,
     *,
     step: float,
-    normal: Tensor,
+    uniform: Tensor,
     lr: float,
     beta1: float,
     beta2: float,
@@ -65,7 +65,8 @@ def stochastic_step(
     push = grad + slope(position, force, scale, shape) / num_data
     if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)
-    impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * normal
+    noise = 3**0.5 * uniform  # of variance 1
+    impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * noise
     momentum.mul_(beta1).add_(impulse, alpha=1 - beta1)
     position = position - step_size * momentum
 
