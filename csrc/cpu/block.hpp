@@ -45,31 +45,35 @@ class Block {
 
   SOFTLEAP_INLINE int padded_count() const { return (count_ + kLine<T> - 1) & -kLine<T>; }
 
+  // Each stage runs kLag elements behind the one before. Chains of dependent instructions are
+  // then short, and memory traffic is even.
   SOFTLEAP_INLINE void apply(const R& rule) {
-    const i64 count = padded_count(), stretch = R::kStages > 1 ? kStretch : kBlock;
-    for (i64 begin = 0; begin < count; begin += stretch) {
-      apply_stage<0>(rule, begin, begin + stretch < count ? begin + stretch : count);
-    }
+    constexpr i64 kLead = (R::kStages - 1) * kLag;
+    const i64 count = padded_count();
+    i64 line = 0;
+    for (; line < kLead; line += kLine<T>) apply_stages<true>(rule, line, count);
+    for (; line < count; line += kLine<T>) apply_stages<false>(rule, line, count);
+    for (; kLead > 0 && line < count + kLead; line += kLine<T>)
+      apply_stages<true>(rule, line, count);
   }
 
-  template <int Stage>
-  SOFTLEAP_INLINE void apply_stage(const R& rule, i64 begin, i64 end) {
+  template <bool AtEdge, int Stage = 0>
+  SOFTLEAP_INLINE void apply_stages(const R& rule, i64 line, i64 count) {
     constexpr bool kLast = Stage == R::kStages - 1;
-    const i64 stop = kLast || rule.needs_early_stages() ? end : begin;
-    for (i64 line = begin; line < stop; line += kLine<T>) {
-      // The stages share out the fetching, so that the bus is busy during all of them.
-      for (int k = Stage; k < R::kOperands; k += R::kStages) {
-        if (!(R::kOptional >> k & 1)) prefetch(ahead_[k] + line * (is_narrow(k) ? 2 : sizeof(T)));
-      }
-      SOFTLEAP_UNROLL
-      for (int lane = 0; lane < kLine<T>; lane += V::size) {
-        index_ = line + lane;
-        if (Stage > 0) carry = V::load_aligned(scratch_.carry + index_);
-        rule.template apply<Stage>(*this);
-        if (!kLast) carry.store_aligned(scratch_.carry + index_);
-      }
+    if constexpr (!kLast) apply_stages<AtEdge, Stage + 1>(rule, line - kLag, count);
+    if (AtEdge && (line < 0 || line >= count)) return;
+    // The next block arrives while its noise is drawn. Without noise, the hardware keeps up.
+    for (int k = 0; R::kNoise != Noise::kNone && kLast && k < R::kOperands; ++k) {
+      if (!(R::kOptional >> k & 1)) prefetch(ahead_[k] + line * (is_narrow(k) ? 2 : sizeof(T)));
     }
-    if constexpr (!kLast) apply_stage<Stage + 1>(rule, begin, end);
+    if (!kLast && !rule.needs_early_stages()) return;
+    SOFTLEAP_UNROLL
+    for (int lane = 0; lane < kLine<T>; lane += V::size) {
+      index_ = line + lane;
+      if (Stage > 0) carry = V::load_aligned(scratch_.carry + index_);
+      rule.template apply<Stage>(*this);
+      if (!kLast) carry.store_aligned(scratch_.carry + index_);
+    }
   }
 
   SOFTLEAP_INLINE void write_back() const {
@@ -108,8 +112,7 @@ class Block {
 
  private:
   static constexpr int kPrefetchDistance = kBlock;
-  // Stages take turns this often, which keeps the memory traffic of the last one even.
-  static constexpr int kStretch = 128;
+  static constexpr int kLag = 3 * kLine<T>;
   SOFTLEAP_INLINE static constexpr bool is_narrow(int k) { return Narrow >> k & 1; }
 
   const Segment& segment_;

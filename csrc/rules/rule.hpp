@@ -26,8 +26,8 @@ struct Rule {
   // loops for that case and for all operands being bfloat16.
   static constexpr unsigned kOftenNarrow = 0;
   static constexpr Noise kNoise = Noise::kNone;
-  // A long dependency chain can be cut into stages, which the CPU runs one at a time over a
-  // block. Stages pass on a value in `carry`, and only the last may set an operand, once.
+  // A long dependency chain can be cut into stages, which the CPU runs on different elements
+  // at once. Stages pass on a value in `carry`, and only the last may set an operand, once.
   static constexpr int kStages = 1;
 
   SOFTLEAP_INLINE bool needs_early_stages() const { return true; }
