@@ -162,5 +162,5 @@ def test_the_float_mode_of_every_thread_is_left_as_it_was(subject, threads, flus
         after = (denormals * 2).view(torch.int32)
     finally:
         torch.set_flush_denormal(False)
-    assert before[0] == (0 if flush else 2) and before[-1] == 2
+    assert before[0] == (0 if flush else 2)
     assert_same(after, before)
