@@ -215,3 +215,23 @@ def test_threads_do_not_mix_up_draws(post, any_path):
     with ThreadPoolExecutor(4) as pool:
         for p in pool.map(post.predict, [X] * 8):
             assert_close(p.mean, post.predict(X).mean)
+
+
+def test_autocast_changes_no_prediction(any_path):
+    post = jittered_posterior(mlp(3), (X, CLASSES), "categorical")
+    plain = post.predict(X)
+    with torch.autocast("cpu"):
+        cast = post.predict(X)
+    assert_close((cast.mean, cast.std), (plain.mean, plain.std))
+
+
+def test_a_callable_that_squeezes_its_output():
+    def logistic(output, target):
+        loss = nn.functional.binary_cross_entropy_with_logits
+        return loss(output.squeeze(), target, reduction="sum")
+
+    y = (X[:, 0] > 0).float()
+    post = jittered_posterior(mlp(1), (X, y), logistic)
+    mean = post.outputs(X).sigmoid().mean((0, 1))[:, 0]
+    expected = nn.functional.binary_cross_entropy(mean, y).item()
+    assert post.evaluate((X, y))["nll"] == pytest.approx(expected, rel=1e-4)

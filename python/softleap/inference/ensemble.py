@@ -6,6 +6,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -176,8 +177,14 @@ class Ensemble:
                 output = self._run_together(inputs, weights)
         return map_rows(lambda t: t[:, :1], output, 2, dim=1) if block.rows == 1 else output
 
+    @contextmanager
+    def _plain_arithmetic(self) -> Iterator[None]:
+        """A caller's autocast would cache the first draw's weights, and use them for all."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
+
     def _run_one(self, inputs: Inputs, weights: dict[str, Tensor]) -> Any:
-        with _RUNNING, torch.no_grad():
+        with _RUNNING, self._plain_arithmetic():
             for name, value in weights.items():
                 self._live[name].copy_(value)
             return tree_map_only(Tensor, _own_draw, self.model(*inputs))
@@ -188,7 +195,7 @@ class Ensemble:
 
         attributes = models.tensor_attributes(self.model)
         try:
-            with torch.no_grad(), warnings.catch_warnings():
+            with self._plain_arithmetic(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(run)({n: w.to(self.device) for n, w in weights.items()})
         except (RuntimeError, ValueError, TypeError):  # a real fault recurs in the plain loop

@@ -80,14 +80,17 @@ def _draw_count(output: Any) -> int:
 
 
 def _custom_logs(likelihood: Custom, output: Any, targets: Tensor) -> Tensor:
-    """``(draws, rows)``. The function only gives sums, so it is shown one row at a time."""
+    """``(draws, rows)``. The function only gives sums, so it is shown one row at a time.
+
+    It sees that row twice, because ``output.squeeze()`` would drop the dimension of a lone one.
+    """
     rows = len(targets)
 
     def row_nll(draw: Any, row: Tensor) -> Tensor:
         picked = map_rows(lambda leaf: leaf.index_select(0, row), draw, rows, dim=0)
-        return likelihood.nll(picked, targets.index_select(0, row)).reshape(())
+        return likelihood.nll(picked, targets.index_select(0, row)).reshape(()) / 2
 
-    indices = torch.arange(rows, device=targets.device)[:, None]
+    indices = torch.arange(rows, device=targets.device)[:, None].repeat(1, 2)
     with torch.no_grad():
         try:
             logs: Tensor = -torch.vmap(torch.vmap(row_nll, (None, 0)), (0, None))(output, indices)
