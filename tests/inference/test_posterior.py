@@ -1,4 +1,6 @@
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -178,3 +180,12 @@ def test_plot_shows_the_posteriors_own_figures(tmp_path):
         reliability.collections[0].get_offsets()[-1, 1] == post.evaluate((X, X[:, 0]))["coverage"]
     )
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_posterior_lets_go_of_the_training_data_and_can_pass_between_processes():
+    problem = Problem(normalised_net(), (X, Y), "categorical", prior=SpikeSlab())
+    post, watched = finished(problem, jittered_run(problem)), weakref.ref(problem)
+    del problem
+    gc.collect()
+    assert watched() is None
+    assert_close(pickle.loads(pickle.dumps(post)).predict(X).std, post.predict(X).std)

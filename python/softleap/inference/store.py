@@ -115,7 +115,7 @@ class DrawStore:
         dtype: torch.dtype,
         *,
         zeros: float = 0.0,
-        convert: Convert = lambda weights, noise: weights,
+        convert: Convert | None = None,
     ) -> None:
         memory.require(
             chains * draws * draw_bytes(slots, dtype, zeros),
@@ -140,7 +140,9 @@ class DrawStore:
         start, count = self.counts[chain], len(weights[0])
         if start + count > self.capacity:
             raise IndexError(f"chain {chain} has room for only {self.capacity} draws")
-        blocks = self._convert([w.detach() for w in weights], noise)
+        blocks = [w.detach() for w in weights]
+        if self._convert is not None:
+            blocks = self._convert(blocks, noise)
         for (name, column), block in zip(self._columns.items(), blocks, strict=True):
             values = block.to("cpu", self.dtype).numpy()
             column.put(chain, start, values.reshape(count, self.slots[name].size))
@@ -197,6 +199,7 @@ class DrawStore:
             if (len(kept), length) != dense.values.shape[:2]:
                 dense.values = dense.values[kept, :length]
         self.counts, self.capacity = [length] * len(kept), length
+        self._convert = None  # the store is full, and this would keep the training data alive
         return kept
 
     def state_dict(self) -> dict[str, Tensor]:
