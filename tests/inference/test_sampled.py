@@ -47,3 +47,12 @@ def test_a_tied_parameter_is_sampled_once_and_a_frozen_one_never():
 def test_refusals(choice, sparsity, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         priors(choice, sparsity)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("NormalRegression", SpikeSlab()), ("LlamaRMSNorm", Laplace()), ("LayerNorm2d", Laplace())],
+)
+def test_only_a_normalisation_layers_name_spares_it_the_spike(name, expected):
+    layer = type(name, (nn.Linear,), {})(3, 2, bias=False)
+    assert [s.prior for s in choose_priors(layer, SpikeSlab(), None)] == [expected]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +15,9 @@ from softleap.optim.hyperparameters import fan_in_scale
 from softleap.priors import Laplace, Normal, Prior, SpikeSlab, as_prior
 
 PriorChoice = str | Prior | Mapping[str, Prior]
+
+# Matched against class names, since many libraries write their own such layers.
+_NORMALISATION = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ def _weight_names(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> s
     candidates = {
         name: p
         for name, p in parameters.items()
-        if "bias" not in name.rpartition(".")[2] and "Norm" not in kinds[name.rpartition(".")[0]]
+        if "bias" not in name.rpartition(".")[2]
+        and not _NORMALISATION.search(kinds[name.rpartition(".")[0]])
     }
     matrices = {name for name, p in candidates.items() if p.ndim > 1}
     return matrices or {name for name, p in candidates.items() if p.numel() > 1} or set(candidates)
