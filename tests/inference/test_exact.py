@@ -177,3 +177,19 @@ def test_a_network_with_dropout_learns_a_curve_with_exact_zeros():
     assert (posterior.predict(x).mean.flatten() - y).square().mean().sqrt() < 0.1
     used = (posterior.draws["0.weight"] != 0).float().mean((0, 1, 2))
     assert used[0] > 2 * used[1:].max()
+
+
+@too_short_to_mix
+def test_an_augmented_data_set_is_held_at_one_reading():
+    x = torch.randn(30, 3, generator=torch.Generator().manual_seed(0))
+
+    class Augmented(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, row):
+            return x[row] + 0.01 * torch.randn(3), x[row, 0]
+
+    options = {"noise": 0.1, "method": "exact", "draws": 20, "chains": 1, "progress": False}
+    post = sl.fit(linear(3, 1), Augmented(), "gaussian", seed=0, **options)
+    assert post.evaluate((x, x[:, 0]))["rmse"] < 0.1

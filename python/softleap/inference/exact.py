@@ -109,6 +109,8 @@ def sample_exact(problem: Problem, options: Options) -> Run:
     thinning = transitions // draws
     store = problem.new_store(count, draws)
     settings = _settings(problem, options, transitions)
+    if problem.random_data:
+        problem.freeze_data()
 
     weights = [torch.stack([s.value.detach()] * count).contiguous() for s in problem.sampled]
     potential = fastest_potential(problem, weights)
