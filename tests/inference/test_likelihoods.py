@@ -3,6 +3,7 @@ import torch
 from torch import distributions, nn
 from torch.nn import functional as F
 
+from softleap.inference.likelihoods import choose_likelihood
 from softleap.inference.problem import Problem
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
@@ -79,3 +80,14 @@ def test_a_label_per_position(layer):
 def test_a_mismatch_is_refused_with_the_cause(layers, y, likelihood, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         Problem(nn.Sequential(*layers), (X, y), likelihood)
+
+
+@pytest.mark.parametrize("unlucky", [-5.0, 0.5])
+def test_a_run_of_chance_outputs_does_not_make_logits_something_else(unlucky):
+    """With a column like "year", one probe of eight outputs is all negative once in 256."""
+    outputs = iter([unlucky] * 16 + [5.0] * 64)
+
+    def probe():
+        return (torch.full((40, 1), next(outputs)) for _ in range(8))
+
+    assert not choose_likelihood("bernoulli", X[:, :1], LABELS, probe).probabilities

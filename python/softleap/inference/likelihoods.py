@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 Loss = Callable[[Any, Tensor], Tensor]
 NAMES = ("categorical", "bernoulli", "gaussian")
+_BERNOULLI_PROBES = 4
 
 
 def _without_ones(shape: Iterable[int]) -> list[int]:
@@ -172,7 +173,11 @@ def _categorical(
     return Categorical(tuple(output.shape[1:]), probabilities, class_dim)
 
 
-def _bernoulli(output: Tensor, probe: Callable[[], Iterable[Tensor]]) -> Bernoulli:
+def _bernoulli(output: Tensor, short_probe: Callable[[], Iterable[Tensor]]) -> Bernoulli:
+    def probe() -> Iterable[Tensor]:
+        # Where one input dominates, all rows share a sign, so each output is a single coin toss.
+        return (each for _ in range(_BERNOULLI_PROBES) for each in short_probe())
+
     if _always(probe(), 0, 1):
         if _always(probe(), 1, 1):
             raise ValueError("the model's output is always 1: remove the softmax over one output")
