@@ -105,6 +105,13 @@ def test_auto_chooses_by_cost_and_keeps_the_posterior(loops, monkeypatch):
     assert small.user_priors == large.user_priors and not cheap_dropout and not dear_dropout
 
 
+def test_auto_counts_the_activations_of_a_narrow_network(loops):
+    """Under three million multiply-adds, but hours of exact sampling."""
+    x = torch.randn(90_000, 1)
+    fit(nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), (x, x), "gaussian")
+    assert loops[0][0] == "minibatch"
+
+
 @pytest.mark.parametrize("choice", [{"sparsity": 0.5}, {"epochs": 2}, {"temperature": 0}])
 def test_some_arguments_imply_minibatches(loops, choice):
     fit(**choice)

@@ -28,8 +28,7 @@ _BUFFER_BYTES = 1 << 20
 def _settings(problem: Problem, options: Options, transitions: int) -> Settings:
     # A network always has a direction too slow to cross, so its trajectories take all they are
     # allowed. Cheap gradients are allowed more, which ill-conditioned regressions need.
-    work = problem.size * (problem.row_cost + 4 * problem.row_bytes)
-    work += _WORK_PER_TENSOR * len(problem.sampled)
+    work = problem.work + _WORK_PER_TENSOR * len(problem.sampled)
     return Settings(
         backend=problem.backend,
         warmup=min(max(transitions, 150), 500),

@@ -25,8 +25,8 @@ from softleap.inference.run import Options
 from softleap.inference.sampled import PriorChoice
 from softleap.inference.seeding import seeded
 
-# Multiply-adds of one forward pass over the data, up to which "auto" samples exactly.
-EXACT_COST_LIMIT = 3e6
+# The work of one forward pass over the data, up to which "auto" samples exactly.
+EXACT_COST_LIMIT = 6e6
 # A single layer needs about a tenth of a network's gradients per draw.
 _SINGLE_LAYER_ALLOWANCE = 10
 _MAX_SEED = 2**63 - 1
@@ -34,7 +34,7 @@ _MAX_SEED = 2**63 - 1
 
 def _affordable_method(problem: Problem) -> str:
     allowance = _SINGLE_LAYER_ALLOWANCE if len(problem.sampled) <= 2 else 1
-    cheap = problem.size * problem.row_cost <= allowance * EXACT_COST_LIMIT
+    cheap = problem.work <= allowance * EXACT_COST_LIMIT
     return "exact" if cheap and not problem.random_data else "minibatch"
 
 

@@ -29,6 +29,7 @@ __all__ = ["Problem", "Sampled"]
 Noise = float | Sequence[float] | Tensor | NDArray[Any]
 
 _SUBSET_ROWS = 2048
+_WORK_PER_BYTE = 4
 # InvGamma(1, this * variance of the targets): weak enough for noise of 0.1% of their spread.
 _NOISE_PRIOR_SHARE = 1e-6
 
@@ -157,6 +158,12 @@ class Problem:
         models.put_back(self._attributes)
         self.model.zero_grad()
         return self.model.eval()
+
+    @property
+    def work(self) -> float:
+        """Of one forward pass over all the data, in multiply-adds. In narrow layers, moving the
+        activations takes longer than the arithmetic."""
+        return self.size * (self.row_cost + _WORK_PER_BYTE * self.row_bytes)
 
     @property
     def random_data(self) -> bool:
