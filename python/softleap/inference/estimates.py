@@ -11,6 +11,7 @@ from torch import Tensor
 from softleap.inference.prediction import Moments
 from softleap.inference.rescaling import Rescaling
 from softleap.inference.store import DrawStore
+from softleap.optim.pruning import weights_kept
 
 
 def moments(store: DrawStore, name: str, chain: int) -> Moments:
@@ -27,15 +28,11 @@ def inclusion(store: DrawStore, name: str, chain: int) -> Tensor:
     return count / store.counts[chain]
 
 
-def _allowed(total: int, sparsity: float) -> int:
-    return total - math.ceil(sparsity * total - 1e-9)
-
-
 def is_usable(weights: Mapping[str, Tensor], sparsity: float | None) -> bool:
     """Whether these thresholded tensors meet the sparsity and none of them is empty."""
     counts = [int(weight.count_nonzero()) for weight in weights.values()]
     total = sum(weight.numel() for weight in weights.values())
-    return min(counts) > 0 and sum(counts) <= _allowed(total, sparsity or 0.0)
+    return min(counts) > 0 and sum(counts) <= weights_kept(total, sparsity or 0.0)
 
 
 def masked_mean(
@@ -66,7 +63,7 @@ def masked_mean(
         keep = every > 0.5
     else:
         keep = torch.zeros_like(every, dtype=torch.bool)
-        count = max(_allowed(len(every), sparsity), len(names))
+        count = max(weights_kept(len(every), sparsity), len(names))
         keep[every.topk(count, sorted=False).indices] = True
     for name, mask in zip(names, keep.split([len(score) for score in scores]), strict=True):
         means[name] = means[name].where(mask.view_as(means[name]), 0)
