@@ -16,7 +16,8 @@ test: build
 	$(BIN)/python -m pytest
 
 bench: build $(VENV)/.bench
-	$(BIN)/python -m pytest bench
+	@# DeepSpeed looks for ninja on the path.
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest bench
 
 lint: build
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A pytest plugin that puts the extension built by ``make sanitize`` in the ordinary one's place."""
+"""A pytest plugin that swaps in the extension that ``make sanitize`` builds."""
 
 import importlib.util
 import os
