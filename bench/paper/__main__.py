@@ -1,6 +1,7 @@
 """Run one table of the ns-HMC paper, or the comparison of IHL-Adam's orders.
 
 Finished runs are stored and never repeated: after an interruption, give the same command again.
+A change to the code is not noticed: delete the results folder to run afresh.
 """
 
 import argparse

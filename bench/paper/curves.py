@@ -29,6 +29,8 @@ def draw_curves(summaries: list[Summary], title: str, epochs: int, path: Path) -
         low, high = axes.get_ylim()
         if high > 4 * low:  # a method that fails must not flatten the others
             axes.set_yscale("log")
+            steps = (1, 2, 5) if high < 100 * max(low, 1) else (1,)
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
             axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         axes.grid(alpha=0.3)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.swa_utils import update_bn
 
 from bench.paper.data import Split, Splits
 
@@ -40,6 +41,10 @@ class Monitor:
             return
         seconds = self.seconds()
         self._probe.load_state_dict(model.state_dict())
+        if not all(getattr(layer, "track_running_stats", True) for layer in model.modules()):
+            # `fit` keeps no BatchNorm statistics while it trains.
+            with torch.random.fork_rng(devices=[]):
+                update_bn(self._seen.images.split(_PREDICTION_BATCH), self._probe)
         point = {"progress": progress, "seconds": seconds}
         for name, (images, labels) in (("train", self._seen), ("held_out", self._held_out)):
             scores = _logits(self._probe, images)

@@ -62,7 +62,7 @@ def _fashion_table(title: str, *comparisons: Comparison) -> Table:
 _read_grey = partial(image_folders, channels=1)
 _read_colour = partial(image_folders, channels=3)
 
-_MAIN = rows_of("adam", "adam-tuned", "ihl-adam", "fit-sparse")
+_MAIN = rows_of("adam", "adam-cosine", "ihl-adam", "fit-sparse")
 _OVER_LAMBDA = [
     Row(f"{method} λ={scale:g}", method, {"scale": scale})
     for method in ("adam", "ns-hmc-literal", "fit")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from bench.paper.data import Split, Splits
 from bench.paper.job import CURVE_POINTS, Job, Monitor
 from bench.paper.methods import METHODS, trainer
 from bench.paper.methods.metropolis import metropolis_chain, mmse_estimate
@@ -45,7 +46,7 @@ def test_every_method_spends_the_same_budget(stripes, method):
 
 @pytest.mark.parametrize(
     "method",
-    ["adam", "adam-tuned", "adamax", "sgd", "ihl-adam", "fit", "whale", "dragonfly", "salp-swarm"],
+    ["adam", "adam-cosine", "adamax", "sgd", "ihl-adam", "fit", "whale", "dragonfly", "salp-swarm"],
 )
 def test_methods_learn_a_small_easy_problem(stripes, method):
     require_packages(method)
@@ -115,3 +116,12 @@ def test_the_literal_sampler_loses_nothing_by_skipping_gradients(stripes, monkey
     lavish = trainer("ns-hmc-literal")(job_for(stripes, epochs=10))
     assert thrifty.notes["acceptance"] > 0
     assert torch.equal(thrifty.model[1].weight, lavish.model[1].weight)
+
+
+def test_the_curve_of_a_model_that_keeps_no_batch_norm_statistics(stripes):
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(64, 2))
+    shifted = Splits(*(Split(100 + 50 * images, labels) for images, labels in stripes))
+    job = job_for(shifted, epochs=1, model=model)
+    model[0].track_running_stats = False  # as while `fit` trains
+    job.monitor.record(model, 1.0)
+    assert job.monitor.curve[0]["held_out_loss"] < 2

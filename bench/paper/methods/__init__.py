@@ -9,7 +9,7 @@ from bench.paper.job import Trained
 # name: (module, function, settings). Imported on use, as only the swarms need MEALPY.
 METHODS: dict[str, tuple[str, str, dict[str, object]]] = {
     "adam": ("gradient", "adam", {}),
-    "adam-tuned": ("gradient", "adam", {"lr": 3e-3, "cosine": True}),  # on a schedule like fit's
+    "adam-cosine": ("gradient", "adam", {"lr": 3e-3, "cosine": True}),  # on a schedule like fit's
     "adamax": ("gradient", "adamax", {}),
     "sgd": ("gradient", "sgd", {}),
     "adadelta": ("gradient", "adadelta", {}),
