@@ -235,3 +235,11 @@ def test_a_callable_that_squeezes_its_output():
     mean = post.outputs(X).sigmoid().mean((0, 1))[:, 0]
     expected = nn.functional.binary_cross_entropy(mean, y).item()
     assert post.evaluate((X, y))["nll"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_interval_around_a_mean_of_zero():
+    post = jittered_posterior(nn.Linear(4, 1, bias=False), (X, X[:, 0]), "gaussian")
+    mean = post.draws["weight"].mean((0, 1))[0]
+    for row in X[:10]:
+        low, high = post.predict((row - mean * (row @ mean) / (mean @ mean))[None]).interval()
+        assert low < 0 < high

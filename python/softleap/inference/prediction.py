@@ -195,7 +195,7 @@ class _Outputs:
                 self._kept = None
             yield group
 
-    def quantiles(self, mean: Tensor, shares: list[float]) -> Tensor:
+    def quantiles(self, mean: Tensor, size: Tensor, shares: list[float]) -> Tensor:
         rows = max(1, memory.CHUNK_BYTES // (self._ensemble.size * mean[0].nbytes))
         redone = (list(self._ensemble.groups(b)) for b in self._ensemble.blocks(self._source, rows))
         ends, means = [], []
@@ -203,7 +203,7 @@ class _Outputs:
             values, noise = _values(self._likelihood, groups)
             ends.append(_quantiles(values, noise, shares))
             means.append(values.mean(0))
-        if (torch.cat(means) - mean).abs().max() > 1e-3 * mean.abs().max():
+        if (torch.cat(means) - mean).abs().max() > 1e-3 * size:
             raise RuntimeError("the inputs have changed since predict was called: call it again")
         return torch.cat(ends, dim=1)
 
@@ -218,5 +218,6 @@ def predict(ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) 
     ]
     mean, std, epistemic_std, *entropies = (torch.cat(part) for part in zip(*parts, strict=True))
     entropy, information = entropies or (None, None)
-    quantiles = partial(outputs.quantiles, mean.clone())
+    size = (mean.abs() + epistemic_std).max()  # a mean near 0 is rounded like its terms
+    quantiles = partial(outputs.quantiles, mean.clone(), size)
     return Prediction(mean, std, epistemic_std, entropy, information, quantiles)
