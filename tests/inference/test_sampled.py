@@ -56,3 +56,13 @@ def test_refusals(choice, sparsity, cause):
 def test_only_a_normalisation_layers_name_spares_it_the_spike(name, expected):
     layer = type(name, (nn.Linear,), {})(3, 2, bias=False)
     assert [s.prior for s in choose_priors(layer, SpikeSlab(), None)] == [expected]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalise", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_weight_normalisation_is_not_pruned(normalise):
+    model = nn.Sequential(normalise(nn.Linear(3, 4)), nn.Linear(4, 1))
+    with pytest.raises(ValueError, match="weight normalisation"):
+        choose_priors(model, "auto", 0.9)
+    sampled = choose_priors(model, {"0": Laplace()}, 0.9)
+    assert [s.name for s in sampled if s.prior == SpikeSlab()] == ["1.weight"]

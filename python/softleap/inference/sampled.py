@@ -9,6 +9,9 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.weight_norm import WeightNorm
 
 from softleap.inference.models import first_names
 from softleap.optim.hyperparameters import fan_in_scale
@@ -69,6 +72,18 @@ def _weight_names(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> s
     return matrices or {name for name, p in candidates.items() if p.numel() > 1} or set(candidates)
 
 
+def _directions(model: nn.Module) -> set[int]:
+    """The ids of the tensors that weight normalisation divides by their norms."""
+    found = set()
+    for module in model.modules():
+        hooks = module._forward_pre_hooks.values()
+        names = [f"{hook.name}_v" for hook in hooks if isinstance(hook, WeightNorm)]
+        if isinstance(module, ParametrizationList) and isinstance(module[0], _WeightNorm):
+            names.append("original1")
+        found |= {id(getattr(module, name)) for name in names}
+    return found
+
+
 def _assigned(
     model: nn.Module, parameters: Mapping[str, nn.Parameter], choice: Mapping[str, Prior]
 ) -> dict[str, tuple[Prior, bool]]:
@@ -113,4 +128,11 @@ def choose_priors(model: nn.Module, choice: PriorChoice, sparsity: float | None)
             raise ValueError('sparsity= needs a SpikeSlab prior on some weights: use prior="auto"')
         if any(prior.inclusion is not None for prior in spiked):
             raise ValueError("sparsity= and inclusion= both set the share of zeros: give one")
+        directions = _directions(model)
+        for s in sampled:
+            if isinstance(s.prior, SpikeSlab) and id(s.value) in directions:
+                raise ValueError(
+                    f"sparsity= cannot prune {s.name}: weight normalisation would divide an empty "
+                    "row by zero. Remove it, or give that layer another prior"
+                )
     return sampled
