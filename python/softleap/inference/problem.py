@@ -16,6 +16,7 @@ from softleap.inference import batchnorm, memory, models, sources
 from softleap.inference.data import Batch, Data, Intake, digest, require_finite, scan
 from softleap.inference.likelihoods import Gaussian, Loss, choose_likelihood
 from softleap.inference.models import Inputs
+from softleap.inference.padding import Padding
 from softleap.inference.rescaling import choose_rescaling, set_start
 from softleap.inference.sampled import PriorChoice, Sampled, choose_priors
 from softleap.inference.store import NOISE, DrawStore, Slot, draw_bytes
@@ -66,6 +67,7 @@ class Problem:
         inputs = form(probe[:-1])
         self.sampled = choose_priors(self.model, prior, sparsity)
         self.user_priors = {s.name: s.prior for s in self.sampled}
+        self._padding = Padding(self.model)
         self.notes: list[str] = []
         self.automatic_prior = isinstance(prior, str)
         self.batch_norms = batchnorm.live_layers(self.model)
@@ -155,6 +157,7 @@ class Problem:
     def release_model(self) -> nn.Module:
         """End the sampling: the model, in plain evaluation mode."""
         batchnorm.use_batch_statistics(self.batch_norms.values(), on=False)
+        self._padding.release()
         models.put_back(self._attributes)
         self.model.zero_grad()
         return self.model.eval()
@@ -243,7 +246,7 @@ class Problem:
 
     def _to_user(self, weights: list[Tensor], noise: Tensor | None) -> list[Tensor]:
         named = dict(zip(self.user_priors, weights, strict=True))
-        values = list(self.rescaling.to_user(named).values())
+        values = list(self._padding.restored(self.rescaling.to_user(named)).values())
         if self.rescaling.units is None:
             return values
         sigma = torch.as_tensor(self.noise if noise is None else noise).detach().cpu()
