@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rule_cases import CASES
+from softleap import _native
 from softleap.kernels import launch, rules
 
 each_backend = pytest.mark.parametrize("backend", ["native", "reference"])
@@ -69,3 +70,10 @@ def test_settings_and_sums_of_the_wrong_size_are_refused():
     with pytest.raises(ValueError, match="sums"):
         launch(rules.DRAW_MOMENTUM, [[values], [None]], np.empty(0), sums=torch.empty(2).double())
     assert (values == 1).all()
+
+
+def test_an_instruction_set_that_the_machine_lacks_is_refused():
+    before = _native.selected_isa()
+    with pytest.raises(ValueError, match=f"SOFTLEAP_ISA: this machine runs .*{before}"):
+        _native.select_isa("mmx")
+    assert _native.selected_isa() == before
