@@ -1,5 +1,7 @@
 """``fit`` with minibatches, on its defaults unless a test is about an argument."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -110,6 +112,20 @@ def test_a_sharp_posterior_is_reached_and_has_about_the_right_spread():
     assert errors.abs().max() < 1.5 * spread
     # About ten effective draws of each of ten weights: three standard errors, and the heat.
     assert float(posterior.std()["weight"].mean()) == pytest.approx(spread, rel=0.3)
+
+
+def test_a_spike_in_the_gradient_does_not_undo_a_sparse_network(digits):
+    def final_nll(spike):
+        calls = itertools.count()
+
+        def likelihood(output, labels):
+            nll = nn.functional.cross_entropy(output, labels, reduction="sum")
+            return nll * spike if next(calls) == 350 else nll
+
+        model = fit(mlp(64, 10), digits[0], likelihood, sparsity=0.95, epochs=10).sparse_model()
+        return nn.functional.cross_entropy(model(digits[1][0]), digits[1][1]).item()
+
+    assert final_nll(1e4) < 1.2 * final_nll(1)
 
 
 def test_the_sparse_model_has_its_own_batch_statistics(digits):

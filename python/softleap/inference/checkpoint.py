@@ -47,7 +47,7 @@ class Checkpoint:
         self._job = {name: getattr(options, name) for name in _JOB_OPTIONS} | {"fit": fingerprint}
         if self._stored is not None:
             self._check_job(self._stored[1]["job"])
-        self._due = time.monotonic() + INTERVAL_SECONDS
+        self._due = time.monotonic()  # a file that cannot be written should fail at once
 
     def save(
         self, chain: Chain, store: DrawStore, trace: Tensor, start: dict[str, Tensor], *, now: bool

@@ -20,7 +20,14 @@ from softleap.optim.stochastic_nshmc import StochasticNSHMC
 from softleap.priors import SpikeSlab
 
 BLOCK_STEPS = 32
+_LARGEST_SPIKE = 3.0  # of a pruned layer's gradient, over its running size
 _NOISE, _EPOCH, _BLOCK = range(3)  # what a seed is for
+
+
+def _clip(grads: list[Any], limits: Tensor | None) -> None:
+    if limits is not None:
+        shares = (limits / torch.stack(torch._foreach_norm(grads))).clamp_max_(1)
+        torch._foreach_mul_(grads, shares.unbind())
 
 
 class Chain:
@@ -91,12 +98,14 @@ class Chain:
         problem, plan, start = self.problem, self.plan, self.step
         self._batches = self._batches or self._stream(start)
         column_weights = self._weigh_columns()
+        pruned, limits = self._gradient_limits()
         terms, rows = [], 0
         with seeded(self._seed_for(_BLOCK, start), problem.device):
             for step in range(start, min(start + BLOCK_STEPS, plan.steps)):
                 inputs, targets = next(self._batches)
                 terms.append(self._backward(problem.model(*inputs), targets, column_weights))
                 rows += len(targets)
+                _clip([weight.grad for weight in pruned], limits)
                 lr = plan.lr * plan.lr_share(step)
                 max_heat = plan.max_heat(step, problem.size, self.misfit)
                 for group in self.sampler.param_groups:
@@ -105,6 +114,17 @@ class Chain:
                 if step + 1 == plan.draw_step(store.counts[self.number]):
                     self._keep_draw(store)
         return self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
+
+    def _gradient_limits(self) -> tuple[list[Tensor], Tensor | None]:
+        """A spike in the gradient raises every score at once. That revives pruned weights, which
+        feeds the spike, so layers that are being pruned have their gradients clipped."""
+        pruned = [g["params"][0] for g in self.sampler.param_groups if g["cutoffs"][0] > 0]
+        if not pruned:
+            return [], None
+        sizes = torch.stack(
+            torch._foreach_norm([self.sampler.state[w]["grad_rms"] for w in pruned])
+        )
+        return pruned, torch.where(sizes > 0, _LARGEST_SPIKE * sizes, math.inf)
 
     def _weigh_columns(self) -> Tensor | None:
         """Gaussian noise counts as more or less data, so the gradients keep their scale."""

@@ -50,7 +50,7 @@ class Plan:
     lr: float
     temperature: float
     sparsity: float | None
-    slab_scale: float | None  # replaces the automatic prior's inferred scale
+    slab_scale: float | None  # under sparsity, for a SpikeSlab that gives none
     fine_tunes: bool
     first_sigma: list[float] | None
 
@@ -210,7 +210,7 @@ def make_plan(problem: Problem, options: Options) -> Plan:
         lr=_default_lr(problem, options, start) if options.lr is None else options.lr,
         temperature=temperature,
         sparsity=sparsity,
-        slab_scale=slab_scale if problem.automatic_prior else None,
+        slab_scale=slab_scale if any(s.prior == SpikeSlab() for s in problem.sampled) else None,
         fine_tunes=start.trained,
         first_sigma=start.sigma,
     )

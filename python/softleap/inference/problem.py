@@ -69,7 +69,6 @@ class Problem:
         self.user_priors = {s.name: s.prior for s in self.sampled}
         self._padding = Padding(self.model)
         self.notes: list[str] = []
-        self.automatic_prior = isinstance(prior, str)
         self.batch_norms = batchnorm.live_layers(self.model)
         self.batch_statistics = any(
             layer in self.batch_norms.values() or layer.running_mean is None
