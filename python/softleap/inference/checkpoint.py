@@ -30,11 +30,6 @@ def stored_seed(path: Path | None) -> int | None:
     return int(files.read(path, _KIND, _VERSION)[1]["job"]["seed"])
 
 
-def _section(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    parts = ((key.partition("/"), tensor) for key, tensor in tensors.items())
-    return {rest: tensor for (first, _, rest), tensor in parts if first == name}
-
-
 class Checkpoint:
     """``plan`` is the stored one if the file exists: rounding could change a fresh one."""
 
@@ -86,13 +81,13 @@ class Checkpoint:
             return None
         (tensors, header), self._stored = self._stored, None
         chain = Chain(self._problem, self.plan, header["job"]["seed"], header["chain"])
-        state = {place: _section(tensors, str(place)) for place in range(len(chain.weights))}
+        state = {place: files.section(tensors, str(place)) for place in range(len(chain.weights))}
         chain.sampler.load_state_dict({"state": state, "param_groups": header["groups"]})
         chain.misfit = header["misfit"]
         chain.sigma = None if header["sigma"] is None else np.array(header["sigma"])
-        start.update(_section(tensors, "start"))
-        models.assign(self._problem.model, _section(tensors, "model"))
-        store.load_state_dict(_section(tensors, "store"))
+        start.update(files.section(tensors, "start"))
+        models.assign(self._problem.model, files.section(tensors, "model"))
+        store.load_state_dict(files.section(tensors, "store"))
         trace.copy_(tensors["run/trace"])
         return chain
 

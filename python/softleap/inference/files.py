@@ -66,3 +66,9 @@ def read(
         raise ValueError(
             f"{path} is truncated, damaged or not a softleap {kind}: {error}"
         ) from error
+
+
+def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors named ``prefix/NAME``, by ``NAME``."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}

@@ -48,11 +48,6 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
-def _within(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    start = f"{prefix}/"
-    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
-
-
 def _stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers."""
     persistent = {id(value) for value in model.state_dict(keep_vars=True).values()}
@@ -153,18 +148,18 @@ def read(path: str | os.PathLike[str], model: nn.Module, function: Loss | None) 
     try:
         dtype = _DTYPES[header["dtype"]]
         slots = {n: Slot(tuple(s["shape"]), s["sparse"]) for n, s in header["slots"].items()}
-        store = _restore(slots, _within("draws", tensors), dtype)
+        store = _restore(slots, files.section(tensors, "draws"), dtype)
         statistics = {name: slots[name] for name in header["statistics"]}
-        mean_statistics = _restore(statistics, _within("mean_statistics", tensors), dtype)
+        mean_statistics = _restore(statistics, files.section(tensors, "mean_statistics"), dtype)
         has_zeros = any(slot.sparse for slot in slots.values())
-        pruned = _restore(slots, _within("pruned", tensors), dtype) if has_zeros else None
+        pruned = _restore(slots, files.section(tensors, "pruned"), dtype) if has_zeros else None
         record = Record(**header["record"])
         likelihood: Likelihood = Custom(function)
         if header["likelihood"] != Custom.name:
             output = {**header["output"], "shape": tuple(header["output"]["shape"])}
             likelihood = _LIKELIHOODS[header["likelihood"]](**output)
         # The file is mapped into memory, and may be replaced while the posterior lives.
-        traces = {name: trace.clone() for name, trace in _within("traces", tensors).items()}
+        traces = {name: trace.clone() for name, trace in files.section(tensors, "traces").items()}
         monitors = Monitors(traces, tensors["predictions"].clone(), tensors["reliability"].clone())
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
@@ -172,12 +167,12 @@ def read(path: str | os.PathLike[str], model: nn.Module, function: Loss | None) 
         raise ValueError(f"the posterior has the {likelihood.name} likelihood, not a callable one")
 
     model.to(dtype)
-    check = _within("check", tensors)
+    check = files.section(tensors, "check")
     inputs = [check[f"input/{place}"] for place in range(len(check) - 1)]
     if inputs and any(map(nn.parameter.is_lazy, model.parameters())):
         with torch.random.fork_rng([]), torch.no_grad():
             model(*(x.to(next(model.parameters()).device, copy=True) for x in inputs))
-    fixed = _within("fixed", tensors)
+    fixed = files.section(tensors, "fixed")
     shapes = {name: slot.shape for name, slot in slots.items() if name != NOISE}
     _require_same_shapes(model, {**shapes, **{n: tuple(t.shape) for n, t in fixed.items()}})
     models.assign(model, fixed)
