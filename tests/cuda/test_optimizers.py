@@ -84,7 +84,9 @@ def test_resuming_on_the_gpu_gives_the_same_bits(gpu, name, backend):
 @pytest.mark.filterwarnings("ignore::softleap.inference.diagnostics.SamplingWarning")
 @pytest.mark.parametrize("backend", ["native", "auto"])
 @pytest.mark.parametrize(
-    "options", [{"method": "exact", "draws": 20}, {"sparsity": 0.5, "epochs": 100}], ids=str
+    "options",
+    [{"method": "exact", "draws": 20}, {"sparsity": 0.5, "epochs": 100, "lr": 0.03}],
+    ids=str,
 )
 def test_fit_takes_a_gpu_model_and_data_on_the_host(gpu, backend, options, request, tmp_path):
     emulated = gpu.type == "cpu"

@@ -58,7 +58,8 @@ CASES = {
     "view": (lambda: Wrapped(nn.Linear(6, 4), viewing), "categorical", True),
     "branch": (lambda: Wrapped(nn.Linear(6, 2), branching), "categorical", False),
     "lstm": (lambda: Wrapped(nn.LSTM(2, 2, batch_first=True), recurrent), "categorical", None),
-    "distribution": (lambda: mlp(1), student, False),
+    # Its argument checks prevent batching, until torch.compile turns them off for the process.
+    "distribution": (lambda: mlp(1), student, None),
 }
 
 
