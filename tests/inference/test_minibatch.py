@@ -173,3 +173,14 @@ def test_an_interrupt_keeps_the_draws_so_far(digits, monkeypatch):
 def test_trouble_is_named(digits, options, error, cause):
     with pytest.raises(error, match=cause):
         fit(mlp(64, 10), digits[0], **options)
+
+
+def test_a_normalised_network_with_few_examples_gets_a_wider_slab():
+    x, y = torch.randn(16, 40), torch.arange(16) % 2
+
+    def slab_scale(*middle):
+        post = fit(mlp(40, 2, *middle), (x, y), sparsity=0.9, epochs=5, draws=1)
+        return post.summary().settings["slab scale"]
+
+    # 268 weights are kept, for 16 examples.
+    assert slab_scale(nn.BatchNorm1d(64)) == pytest.approx(slab_scale() * 268 / 16)
