@@ -18,8 +18,7 @@ def prior_settings(prior: Prior) -> tuple[Force, float, float, float]:
     scale, inclusion = getattr(prior, "scale", 1.0), getattr(prior, "inclusion", 1.0)
     if scale is None or inclusion is None:
         raise ValueError(f"a kernel infers no hyperparameters: give them all in {prior}")
-    threshold = 0.0 if inclusion == 1 else float(dead_zone(scale, inclusion))
-    return force_of(prior), scale, getattr(prior, "shape", 1.0), threshold
+    return force_of(prior), scale, getattr(prior, "shape", 1.0), dead_zone(scale, inclusion)
 
 
 def check_latent(force: Force, latent: Buffer | None) -> None:

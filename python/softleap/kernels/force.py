@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from softleap.priors import DoublePareto, Flat, Laplace, Normal, Prior, SpikeSlab
 
 Array = NDArray[np.float64]
+Values = TypeVar("Values", float, Array)
 
 
 class Force(IntEnum):
@@ -43,6 +45,6 @@ def energy_coefficient(force: ArrayLike, scale: ArrayLike, shape: ArrayLike) -> 
     return np.where(np.equal(force, Force.DOUBLE_PARETO), np.add(shape, 1.0), coefficient)
 
 
-def dead_zone(scale: ArrayLike, inclusion: ArrayLike) -> Array:
+def dead_zone(scale: Values, inclusion: Values) -> Values:
     """The soft threshold that gives a spike-and-slab prior this inclusion probability."""
-    return np.asarray(np.multiply(scale, np.divide(1.0, inclusion) - 1.0))
+    return scale * (1.0 / inclusion - 1.0)

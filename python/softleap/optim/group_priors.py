@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from softleap.kernels import launch, rules
-from softleap.kernels.force import Force, force_of
+from softleap.kernels.force import Force, dead_zone, force_of
 from softleap.optim.base import Group
 from softleap.optim.hyperparameters import Hyperparameters, fan_in_scale
 from softleap.optim.row_sums import real_size, row_sums
@@ -93,10 +93,10 @@ def kernel_terms(group: Group) -> list[tuple[float, float, float, float]]:
     """Force, scale, shape and soft threshold, for each of the group's parameters."""
     _, force, scale, shape, inclusion = fixed = fixed_of(group)
     if scale is not None and inclusion is not None:
-        return [(force, scale, shape, scale * (1 / inclusion - 1))] * len(group["params"])
+        return [(force, scale, shape, dead_zone(scale, inclusion))] * len(group["params"])
     cooling = _cooling(group, fixed)
     return [
-        (force, b := scale or spread * cooling, shape, b * (1 / (inclusion or share) - 1))
+        (force, b := scale or spread * cooling, shape, dead_zone(b, inclusion or share))
         for spread, share in group["inferred"]
     ]
 
