@@ -31,7 +31,8 @@ def convolutional():
 
 
 def student(output, y):
-    return -torch.distributions.StudentT(3.0, output[:, 0]).log_prob(y).sum()
+    # The checks prevent batching. They are asked for, since torch.compile turns the default off.
+    return -torch.distributions.StudentT(3.0, output[:, 0], validate_args=True).log_prob(y).sum()
 
 
 def branching(layer, x):
@@ -58,8 +59,7 @@ CASES = {
     "view": (lambda: Wrapped(nn.Linear(6, 4), viewing), "categorical", True),
     "branch": (lambda: Wrapped(nn.Linear(6, 2), branching), "categorical", False),
     "lstm": (lambda: Wrapped(nn.LSTM(2, 2, batch_first=True), recurrent), "categorical", None),
-    # Its argument checks prevent batching, until torch.compile turns them off for the process.
-    "distribution": (lambda: mlp(1), student, None),
+    "distribution": (lambda: mlp(1), student, False),
 }
 
 
