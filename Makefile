@@ -22,7 +22,7 @@ bench: build $(VENV)/.bench
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.[ch]pp' -o -name '*.cu')
+	$(BIN)/clang-format --dry-run --Werror $$(find bench csrc tests -name '*.[ch]pp' -o -name '*.cu')
 	$(BIN)/mypy
 
 # The native tests under AddressSanitizer and UBSan. Linux and GCC.

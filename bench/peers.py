@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from bench.native import build
 
 ALPHA = 0.8
 Step = Callable[[], object]
@@ -56,24 +54,13 @@ def compiled(params: list[Tensor]) -> Step:
     return step
 
 
-@functools.cache
-def _memory_loop() -> Callable[..., None]:
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "memory_limit.so"
-        source = Path(__file__).with_name("memory_limit.cpp")
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-        loop = ctypes.CDLL(str(library)).move_bytes
-    loop.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64, ctypes.c_int]
-    return loop
-
-
 def memory_limit(params: list[Tensor]) -> Step:
     """A bare loop over four flat buffers of the same total size."""
     size = sum(param.nbytes for param in params) // 4
     # Staggered, so that the four streams do not compete for the same cache sets.
     buffers = [torch.ones(size + 272 * k)[272 * k :] for k in range(4)]
-    loop = _memory_loop()
+    loop = build(Path(__file__).with_name("memory_limit.cpp"), "-fopenmp").move_bytes
+    loop.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64, ctypes.c_int]
     return lambda: loop(*(b.data_ptr() for b in buffers), size, torch.get_num_threads())
 
 

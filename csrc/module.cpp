@@ -3,10 +3,13 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "cpu/dispatch.hpp"
 #include "cpu/driver.hpp"
 #include "cuda/plan.hpp"
+#include "table/flat.hpp"
+#include "table/keys.hpp"
 #include "table/table.hpp"
 
 namespace py = pybind11;
@@ -25,6 +28,25 @@ std::vector<i64> run(int rule, py::sequence columns, py::buffer settings, int ch
     run_table(table.kernel(), table.segments(), threads, out);
   }
   return table.declined();
+}
+
+// The rule's sums, or None if the buffers need a closer look.
+std::optional<std::vector<double>> run_flat(int rule, const py::tuple& buffers,
+                                            const std::vector<double>& settings, u64 seed, u64 step,
+                                            u64 key, int threads) {
+  const Kernel& kernel = kernel_at(rule);
+  Segment segment{};
+  if (static_cast<int>(settings.size()) != kernel.settings ||
+      !read_flat_row(kernel, buffers, segment)) {
+    return std::nullopt;
+  }
+  segment.settings = settings.data();
+  segment.step = step;
+  set_keys(segment, stream_of(seed, kernel.name), 0, key);
+  std::vector<double> sums(kernel.sums);
+  const py::gil_scoped_release unlocked;
+  run_table(kernel, {segment}, threads, sums.data());
+  return sums;
 }
 
 std::vector<i64> check(int rule, py::sequence columns, py::buffer settings, int chains,
@@ -89,6 +111,7 @@ py::list signatures() {
 PYBIND11_MODULE(_native, module) {
   connect_to_torch();
   module.def("run", run);
+  module.def("run_flat", run_flat);
   module.def("check", check);
   py::class_<GpuPlan>(module, "GpuPlan")
       .def(py::init<int, py::sequence, py::buffer, int, int, u64, py::object, py::object>())

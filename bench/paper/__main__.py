@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bench.paper.curves import draw_curves
 from bench.paper.data import Splits
+from bench.paper.fused import FUSED_HELP
 from bench.paper.methods import METHODS, trainer
 from bench.paper.networks import NETWORKS
 from bench.paper.published import published
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     for comparison in comparisons:
-        _compare(options.table, comparison, comparison.budget.select(splits), options.results)
+        _compare(options, comparison, comparison.budget.select(splits))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--network", choices=NETWORKS, help="run this network only")
     add("--methods", nargs="+", choices=METHODS, metavar="METHOD", help=", ".join(METHODS))
     add("--results", type=Path, default=Path(__file__).parent / "results", help="output folder")
+    add("--fused", action="store_true", help=FUSED_HELP)
     budget = parser.add_argument_group("budget", "the same for every method; defaults go by table")
     for field in fields(Budget):
         budget.add_argument(f"--{field.name.replace('_', '-')}", type=_count, metavar="N")
@@ -75,13 +77,15 @@ def _comparisons(options: argparse.Namespace) -> list[Comparison]:
     return [replace(each, budget=replace(each.budget, **given)) for each in chosen]
 
 
-def _compare(table: str, comparison: Comparison, splits: Splits, folder: Path) -> None:
+def _compare(options: argparse.Namespace, comparison: Comparison, splits: Splits) -> None:
+    table, folder = options.table, options.results
     network, budget = comparison.network, comparison.budget
     results: dict[str, list[Result]] = {row.label: [] for row in comparison.rows}
     for seed in range(budget.seeds):
         for row in comparison.rows:
             print(f"{table}, {network}, seed {seed}: {row.label}", file=sys.stderr, flush=True)
-            run = Run(network, row.method, seed, budget.epochs, budget.batch_size, row.settings)
+            length = budget.epochs, budget.batch_size
+            run = Run(network, row.method, seed, *length, row.settings, options.fused)
             results[row.label].append(result_of(run, splits, folder / "runs"))
     adam: Sequence[Result | None] = results.get("adam", [None] * budget.seeds)
     summaries: list[Summary] = [

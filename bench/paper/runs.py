@@ -1,5 +1,6 @@
 """One training run, and its stored result. A run whose result is stored is not run again."""
 
+import copy
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from bench.paper.data import Splits
+from bench.paper.fused import FusedNetwork
 from bench.paper.job import Job, Monitor
 from bench.paper.methods import trainer
 from bench.paper.networks import NETWORKS
@@ -24,6 +26,7 @@ class Run:
     epochs: int
     batch_size: int
     settings: dict[str, Any] = field(default_factory=dict)  # keywords for the method
+    fused: bool = False
 
 
 class Result(NamedTuple):
@@ -58,6 +61,9 @@ def execute(run: Run, splits: Splits) -> Result:
     torch.manual_seed(run.seed)  # every method starts from the same weights
     classes = 1 + max(int(split.labels.max()) for split in splits)
     model = NETWORKS[run.network](splits.train.images.shape[1:], classes)
+    if run.fused:
+        model = FusedNetwork(*model)
+        copy.deepcopy(model)(splits.train.images[:2])  # compiles, off the clock
     torch.optim.SGD(model.parameters())  # the first optimizer imports for seconds: off the clock
     monitor = Monitor(model, splits)
     job = Job(model, splits.train, run.epochs, run.batch_size, run.seed, monitor)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from bench.paper.fused import FUSED_HELP
 from bench.sparsity import experiment, report
 from bench.sparsity.runs import EPOCHS, RESULTS
 
@@ -15,14 +16,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--networks", nargs="+", choices=list(EPOCHS), default=list(EPOCHS))
     parser.add_argument("--report-only", action="store_true", help="train nothing")
     parser.add_argument("--picture", type=Path, default=RESULTS / "sparsity.png")
+    parser.add_argument("--fused", action="store_true", help=FUSED_HELP)
     options = parser.parse_args(arguments)
 
     for network in options.networks:
         for series, sparsity in () if options.report_only else experiment.points():
             for run in experiment.candidates(network, series, sparsity):
-                run.result()
+                run.result(options.fused)
             for run in experiment.runs(network, series, sparsity):
-                run.result()
+                run.result(options.fused)
         print(f"\n{network}\n\n{report.table(network)}")
     options.picture.parent.mkdir(exist_ok=True)
     report.draw(options.picture)

@@ -1,6 +1,7 @@
 """Which runs make up the comparison, and how the rivals' settings are chosen."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from bench.sparsity.runs import Run
@@ -13,27 +14,22 @@ SERIES = {
     "lamp": (0.9, 0.98),
     "softleap": (0.9, 0.95, 0.98, 0.99),
 }
-# (lr, weight decay) that each rival tries with seed 0. The CNN's pruning is tuned at 98% only.
-_MLP_GRID = [(1e-3, 0.0), (3e-3, 0.0), (1e-2, 0.0), (3e-3, 0.1)]
+# (lr, weight decay, end of the pruning ramp) that a rival tries at each point, with seed 0.
 _GRIDS = {
-    ("mlp", "dense"): _MLP_GRID,
-    ("mlp", "magnitude"): _MLP_GRID,
-    ("mlp", "lamp"): [(3e-3, 0.1), (1e-2, 0.1)],
-    ("cnn_1", "dense"): [(3e-3, 0.0), (1e-2, 0.1)],
-    ("cnn_1", "magnitude"): [(3e-3, 0.1), (1e-2, 0.1)],
-    ("cnn_1", "lamp"): [(1e-2, 0.1)],
+    "mlp": list(product((3e-3, 1e-2), (0.03, 0.1, 0.3), (0.6, 0.8))),
+    "cnn_1": [(1e-2, 0.1, 0.6), (2e-2, 0.1, 0.8)],
 }
 
 
 def candidates(network: str, series: str, sparsity: float) -> list[Run]:
     if series == "softleap":
         return []
-    tuned_at = 0.98 if network == "cnn_1" and sparsity else sparsity
-    score = {"score": "lamp"} if series == "lamp" else {}
-    return [
-        Run(network, "adam", tuned_at, 0, {"lr": lr, "weight_decay": decay, **score})
-        for lr, decay in _GRIDS[network, series]
-    ]
+    tried: list[dict[str, Any]] = []
+    for lr, decay, ramp_end in _GRIDS[network]:
+        pruning = {"score": series, "ramp_end": ramp_end} if sparsity else {}
+        if (settings := {"lr": lr, "weight_decay": decay, **pruning}) not in tried:
+            tried.append(settings)
+    return [Run(network, "adam", sparsity, 0, settings) for settings in tried]
 
 
 def runs(network: str, series: str, sparsity: float) -> list[Run]:

@@ -39,8 +39,10 @@ def table(network: str) -> str:
             pooled = f"softleap, {results[0]['draws']} draws pooled"
             rows = {"softleap, `sparse_model()`": "test", pooled: "pooled_test"}
         else:
-            chosen = results[0]["settings"]
-            rows = {f"{LABELS[series]} ({chosen['lr']:g}, {chosen['weight_decay']:g})": "test"}
+            chosen = (
+                f"{value:g}" for key, value in results[0]["settings"].items() if key != "score"
+            )
+            rows = {f"{LABELS[series]} ({', '.join(chosen)})": "test"}
         for label, part in rows.items():
             cells = [
                 _cell([factor * result[part][name] for result in results], decimals)

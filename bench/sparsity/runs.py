@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 import softleap as sl
 from bench.paper.data import fashion_mnist
+from bench.paper.fused import FusedNetwork
 from bench.paper.networks import NETWORKS
 from bench.sparsity.rivals import train_adam
 
 RESULTS = Path(__file__).parent / "results"
-EPOCHS = {"mlp": 10, "cnn_1": 6}
+EPOCHS = {"mlp": 10, "cnn_1": 10}
 _splits = cache(fashion_mnist)
 
 
@@ -34,10 +35,10 @@ class Run:
         parts = [self.network, self.method, str(self.sparsity), *settings, f"seed={self.seed}"]
         return RESULTS / f"{'-'.join(parts)}.json"
 
-    def result(self) -> dict[str, Any]:
+    def result(self, fused: bool = False) -> dict[str, Any]:
         """The stored scores, after training if there are none yet."""
         if not self.path.exists():
-            record = asdict(self) | self._train_and_score()
+            record = asdict(self) | self._train_and_score(fused)
             RESULTS.mkdir(exist_ok=True)
             partial = self.path.with_suffix(".partial")
             partial.write_text(json.dumps(record, indent=1))
@@ -47,10 +48,11 @@ class Run:
             )
         return dict(json.loads(self.path.read_text()))
 
-    def _train_and_score(self) -> dict[str, Any]:
+    def _train_and_score(self, fused: bool) -> dict[str, Any]:
         train, validation, test = _splits()
         torch.manual_seed(self.seed)
-        model: nn.Module = NETWORKS[self.network](dropout=0.0)
+        layers = NETWORKS[self.network](dropout=0.0)
+        model: nn.Module = FusedNetwork(*layers) if fused else layers
         options = {"epochs": EPOCHS[self.network], "sparsity": self.sparsity, **self.settings}
         start = time.process_time()
         record: dict[str, Any] = {}

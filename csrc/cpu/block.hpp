@@ -11,7 +11,7 @@ template <class T>
 struct Scratch {
   alignas(64) T operand[kMaxOperands][kBlock];
   alignas(64) T term[kMaxSums][kBlock];
-  alignas(64) T carry[kBlock];
+  alignas(64) T carry[kMaxCarries][kBlock];
   alignas(64) T noise[kBlock];
 };
 
@@ -62,17 +62,14 @@ class Block {
     constexpr bool kLast = Stage == R::kStages - 1;
     if constexpr (!kLast) apply_stages<AtEdge, Stage + 1>(rule, line - kLag, count);
     if (AtEdge && (line < 0 || line >= count)) return;
-    // The next block arrives while its noise is drawn. Without noise, the hardware keeps up.
-    for (int k = 0; R::kNoise != Noise::kNone && kLast && k < R::kOperands; ++k) {
-      if (!(R::kOptional >> k & 1)) prefetch(ahead_[k] + line * (is_narrow(k) ? 2 : sizeof(T)));
+    // Arithmetic fills the processor's window, so it would not reach the next loads in time.
+    for (int k = 0; kLast && k < R::kOperands; ++k) {
+      if (has(k)) prefetch(ahead_[k] + line * (is_narrow(k) ? 2 : sizeof(T)));
     }
-    if (!kLast && !rule.needs_early_stages()) return;
     SOFTLEAP_UNROLL
     for (int lane = 0; lane < kLine<T>; lane += V::size) {
       index_ = line + lane;
-      if (Stage > 0) carry = V::load_aligned(scratch_.carry + index_);
       rule.template apply<Stage>(*this);
-      if (!kLast) carry.store_aligned(scratch_.carry + index_);
     }
   }
 
@@ -87,9 +84,7 @@ class Block {
 
   // What a rule sees: the vector at index_.
 
-  V carry;
-
-  SOFTLEAP_INLINE bool has(int k) const { return data_[k] != nullptr; }
+  SOFTLEAP_INLINE bool has(int k) const { return !(R::kOptional >> k & 1) || data_[k] != nullptr; }
 
   SOFTLEAP_INLINE V get(int k) const {
     if constexpr (Narrow != 0) {
@@ -107,6 +102,8 @@ class Block {
     value.store_unaligned(static_cast<T*>(data_[k]) + index_);
   }
 
+  SOFTLEAP_INLINE V carried(int k) const { return V::load_aligned(scratch_.carry[k] + index_); }
+  SOFTLEAP_INLINE void carry(int k, V value) { value.store_aligned(scratch_.carry[k] + index_); }
   SOFTLEAP_INLINE V noise() const { return V::load_aligned(scratch_.noise + index_); }
   SOFTLEAP_INLINE void put_term(int k, V value) { value.store_aligned(scratch_.term[k] + index_); }
 

@@ -54,4 +54,11 @@ void select_isa(const std::string& name) {
 const char* selected_isa() { return selected.name; }
 const Kernel* kernels() { return selected.kernels; }
 
+const Kernel& kernel_at(int rule) {
+  const Kernel* kernel = kernels();
+  for (; rule != 0 && kernel->name != nullptr; --rule) ++kernel;
+  if (kernel->name == nullptr) throw std::invalid_argument("there is no such rule");
+  return *kernel;
+}
+
 }  // namespace softleap

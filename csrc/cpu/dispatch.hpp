@@ -15,5 +15,6 @@ const char* selected_isa();
 
 // The selected set's kernels, in the order of rules/all.hpp.
 const Kernel* kernels();
+const Kernel& kernel_at(int rule);
 
 }  // namespace softleap

@@ -15,9 +15,10 @@ class NoiseBlock {
     }
   }
 
-  // Writes at least `count` values and at most kBlock. `first` is a multiple of four.
+  // Writes at least `count` values and at most kBlock. `first` is a multiple of 16.
   template <Noise Kind>
   SOFTLEAP_INLINE void fill(i64 first, int count, float* out) const {
+    if constexpr (Kind == Noise::kCoarse) return fill_coarse(first, count, out);
     // Words 0 and 2 of each counter, and words 1 and 3: a pair of elements to a lane.
     Words even[kPairVectors], odd[kPairVectors];
     const int vectors = (count + 2 * kLanes - 1) / (2 * kLanes);
@@ -45,6 +46,21 @@ class NoiseBlock {
   static constexpr int kLanes = Floats::size;
   static constexpr int kPairVectors = kBlock / (2 * kLanes);
   static constexpr int kInterleaved = 4;
+
+  SOFTLEAP_INLINE void fill_coarse(i64 first, int count, float* out) const {
+    constexpr int kBytes = 2 * kInterleaved * sizeof(Words);
+    static_assert(kBlock % kBytes == 0);
+    alignas(64) signed char bytes[kBlock];
+    for (int done = 0; done < count; done += kBytes) {
+      Words even[kInterleaved], odd[kInterleaved];
+      draw_words(static_cast<u64>(first + done) / 16, even, odd);
+      for (int j = 0; j < kInterleaved; ++j) {
+        const Words words[] = {xsimd::zip_lo(even[j], odd[j]), xsimd::zip_hi(even[j], odd[j])};
+        std::memcpy(bytes + done + j * sizeof words, words, sizeof words);
+      }
+    }
+    for (int i = 0; i < count; ++i) out[i] = to_coarse(bytes[i]);
+  }
 
   SOFTLEAP_INLINE static Words join(WideWords low, WideWords high) {
     return xsimd::bitwise_cast<std::int32_t>((low & WideWords(0xFFFFFFFFu)) | (high << 32));

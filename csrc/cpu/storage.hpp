@@ -1,6 +1,8 @@
 // Moves a block between an operand's own format and the type that the arithmetic uses.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/vector.hpp"
 #include "rules/precision.hpp"
 
@@ -23,6 +25,9 @@ constexpr DitherSteps kDitherSteps;
 
 template <class Narrow>
 SOFTLEAP_INLINE Floats load_narrow(const u16* block, i64 index) {
+#if SOFTLEAP_VECTOR_BITS >= 256
+  if constexpr (std::is_same_v<Narrow, Float16>) return load_float16(block + index);
+#endif
   return Narrow::template widen<Floats>(load_high_halves(block + index));
 }
 

@@ -101,6 +101,16 @@ SOFTLEAP_INLINE void store_high_halves(Words words, u16* stored) {
 #endif
 }
 
+#if SOFTLEAP_VECTOR_BITS == 512
+SOFTLEAP_INLINE Floats load_float16(const u16* stored) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(stored)));
+}
+#elif SOFTLEAP_VECTOR_BITS == 256
+SOFTLEAP_INLINE Floats load_float16(const u16* stored) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(stored)));
+}
+#endif
+
 SOFTLEAP_INLINE void prefetch(std::uintptr_t address) {
 #if defined(_MSC_VER)
   _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);

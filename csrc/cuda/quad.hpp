@@ -10,7 +10,8 @@ namespace {
 template <Noise Kind>
 SOFTLEAP_INLINE void draw_noise(u64 key, u64 step, i64 first, float (&noise)[kQuad]) {
   Philox<u64> state;
-  state.start(static_cast<u64>(first) / kQuad, step);
+  const u64 quad = static_cast<u64>(first) / kQuad;
+  state.start(Kind == Noise::kCoarse ? quad / 4 : quad, step);
 #pragma unroll
   for (int round = 0; round < kPhiloxRounds; ++round) {
     state.round(round_key(key, 0, round), round_key(key, 1, round));
@@ -18,7 +19,14 @@ SOFTLEAP_INLINE void draw_noise(u64 key, u64 step, i64 first, float (&noise)[kQu
 #pragma unroll
   for (int i = 0; i < kQuad; i += 2) {
     const int even = static_cast<int>(state.word[i]), odd = static_cast<int>(state.word[i + 1]);
-    if constexpr (Kind == Noise::kNormal) {
+    if constexpr (Kind == Noise::kCoarse) {
+      // Indexing the words by a variable would move them out of registers.
+      if (quad % 4 / 2 != static_cast<u64>(i / 2)) continue;
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        noise[j] = to_coarse(static_cast<signed char>((quad % 2 ? odd : even) >> 8 * j));
+      }
+    } else if constexpr (Kind == Noise::kNormal) {
       normal_pair(normal_radius<float>(even), odd, noise[i], noise[i + 1]);
     } else {
       noise[i] = to_uniform<float>(even);
@@ -62,8 +70,6 @@ class Quad {
 
   // What a rule sees: the element at lane_.
 
-  T carry = 0;
-
   SOFTLEAP_INLINE bool has(int k) const {
     return !(R::kOptional >> k & 1) || ((present() >> k & 1) && entry_.data[k] != nullptr);
   }
@@ -75,6 +81,8 @@ class Quad {
     written_[k] = true;
   }
 
+  SOFTLEAP_INLINE T carried(int k) const { return carry_[k]; }
+  SOFTLEAP_INLINE void carry(int k, T value) { carry_[k] = value; }
   SOFTLEAP_INLINE T noise() const { return noise_[lane_]; }
 
   SOFTLEAP_INLINE void put_term(int k, T value) {
@@ -90,9 +98,8 @@ class Quad {
 
   template <int Stage = 0>
   SOFTLEAP_INLINE void apply() {
-    constexpr bool kLast = Stage == R::kStages - 1;
-    if (kLast || entry_.rule.needs_early_stages()) entry_.rule.template apply<Stage>(*this);
-    if constexpr (!kLast) apply<Stage + 1>();
+    entry_.rule.template apply<Stage>(*this);
+    if constexpr (Stage + 1 < R::kStages) apply<Stage + 1>();
   }
 
   template <bool Wide>
@@ -126,6 +133,7 @@ class Quad {
   int lane_ = 0;
   T values_[R::kOperands][kQuad] = {};
   bool written_[R::kOperands] = {};
+  T carry_[kMaxCarries] = {};
   float noise_[kQuad] = {};
 };
 

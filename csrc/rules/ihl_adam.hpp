@@ -47,13 +47,12 @@ struct IhlAdam : Rule {
     adam_moments = s.adam_moments != 0 && fractional;
   }
 
-  SOFTLEAP_INLINE bool needs_early_stages() const { return fractional; }
-
   template <int Stage, class Element>
   SOFTLEAP_INLINE void apply(Element& e) const {
-    if constexpr (Stage == 0) e.carry = abs(e.get(kParam)) + delta;
     if constexpr (Stage < Power<V>::kStages) {
-      e.carry = power.template apply<Stage>(e.carry);
+      if (!fractional) return;
+      const V base = Stage == 0 ? abs(e.get(kParam)) + delta : e.carried(0);
+      e.carry(0, power.template apply<Stage>(base));
     } else {
       update(e);
     }
@@ -65,7 +64,7 @@ struct IhlAdam : Rule {
     V grad = grad_gain * e.get(kGrad);
     if (decay == Decay::kCoupled) grad = fma(decay_gain, param, grad);
     if (decay == Decay::kDecoupled) param = param * shrink;
-    if (fractional) grad = grad * e.carry;
+    if (fractional) grad = grad * e.carried(0);
 
     V exp_avg = e.get(kExpAvg), exp_avg_sq = e.get(kExpAvgSq);
     if (adam_moments) {
@@ -88,7 +87,7 @@ struct IhlAdam : Rule {
   // What takes moments that Adam gathered, in the plain gradient's units, into ours.
   template <class Element>
   SOFTLEAP_INLINE V factor(const Element& e) const {
-    return e.carry * inv_order;
+    return e.carried(0) * inv_order;
   }
 };
 

@@ -1,5 +1,6 @@
 // Counter-based noise: Philox4x32-7 (Salmon, Moraes, Dror and Shaw, 2011).
 // Counter (element / 4, step) gives four words, one for each of four consecutive elements.
+// Coarse noise takes a byte for each, low byte first, so its counter is (element / 16, step).
 #pragma once
 
 #include "rules/rule.hpp"
@@ -43,6 +44,11 @@ SOFTLEAP_INLINE u32 round_key(u64 key, int half, int round) {
 template <class F, class I>
 SOFTLEAP_INLINE F to_uniform(I word) {
   return to_float(word) * F(0x1p-31f);
+}
+
+// Uniform on 256 levels in (-1, 1), from a signed byte. The variance is 1/3 to within 2e-5.
+SOFTLEAP_INLINE float to_coarse(signed char byte) {
+  return (static_cast<float>(byte) + 0.5f) * 0x1p-7f;
 }
 
 // Box-Muller: the radius, which reaches 6.66, from one word...

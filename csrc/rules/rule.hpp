@@ -6,7 +6,7 @@
 //
 // `min` and `max` may drop a NaN; rules keep NaNs alive by other means.
 //
-// A rule sees its element through get, set, has, noise, put_term and carry.
+// A rule sees its element through get, set, has, noise, put_term, carry and carried.
 // Everything here has internal linkage, so code built for one instruction set cannot be
 // linked in place of another's.
 #pragma once
@@ -16,7 +16,9 @@
 namespace softleap {
 namespace {
 
-enum class Noise { kNone, kNormal, kUniform };
+constexpr int kMaxCarries = 3;
+
+enum class Noise { kNone, kNormal, kUniform, kCoarse };
 
 // Defaults that a rule overrides.
 struct Rule {
@@ -27,10 +29,10 @@ struct Rule {
   static constexpr unsigned kOftenNarrow = 0;
   static constexpr Noise kNoise = Noise::kNone;
   // A long dependency chain can be cut into stages, which the CPU runs on different elements
-  // at once. Stages pass on a value in `carry`, and only the last may set an operand, once.
+  // at once. Stages pass values on through `carry`. An operand may be set once, and not read
+  // afterwards, since it may have been rounded.
   static constexpr int kStages = 1;
 
-  SOFTLEAP_INLINE bool needs_early_stages() const { return true; }
   SOFTLEAP_INLINE bool needs_noise() const { return true; }
 };
 

@@ -14,8 +14,10 @@ struct StochasticStep : Rule {
   static constexpr unsigned kWritten = mask_of(kWeight, kMomentum, kGradRms, kLatent);
   static constexpr unsigned kOptional = mask_of(kLatent);
   // The dynamics depend only on the noise's variance as the step shrinks, and the momentum sums
-  // many draws. So the noise is uniform, at half the cost of a Gaussian.
-  static constexpr Noise kNoise = Noise::kUniform;
+  // many draws. So a random byte for each element is enough.
+  static constexpr Noise kNoise = Noise::kCoarse;
+  static constexpr int kStages = 4;
+  enum { kPosition, kRms, kStepSize };  // what the stages carry
 
   static constexpr double kFlatFloor = 1e-5;
   // After warm-up, only a gradient this many times its root mean square raises that. Otherwise
@@ -63,7 +65,9 @@ struct StochasticStep : Rule {
   SOFTLEAP_INLINE V latent_of(V weight, V latent, V grad_rms) const {
     if (prunes) return unpruned(weight, latent, grad_rms, cutoff, tolerance);
     const V gap = abs(soft_threshold(latent, threshold) - weight);
-    return select(gap <= tolerance * abs(weight), latent, weight + times_sign(threshold, weight));
+    const auto intact = gap <= tolerance * abs(weight);
+    if (in_every_lane(intact)) return latent;
+    return select(intact, latent, weight + times_sign(threshold, weight));
   }
 
   SOFTLEAP_INLINE V next_rms(V grad_rms, V grad) const {
@@ -72,31 +76,52 @@ struct StochasticStep : Rule {
     return select(least > grad_rms, least, grad_rms);
   }
 
-  template <int, class Element>
+  template <int Stage, class Element>
   SOFTLEAP_INLINE void apply(Element& e) const {
     if (idle) return;
-    const bool latent = e.has(kLatent);
-    const V grad = e.get(kGrad), last_rms = e.get(kGradRms);
-    V position = latent ? latent_of(e.get(kWeight), e.get(kLatent), last_rms) : e.get(kWeight);
-    const V grad_rms = next_rms(last_rms, grad);
-    e.set(kGradRms, grad_rms);
+    if constexpr (Stage == 0) observe(e);
     if (!moving) return;
+    if constexpr (Stage == 1) choose_step_size(e);
+    if constexpr (Stage == 2) move(e);
+    if constexpr (Stage == 3) set_weight(e);
+  }
 
+  template <class Element>
+  SOFTLEAP_INLINE void observe(Element& e) const {
+    const V weight = e.get(kWeight), last_rms = e.get(kGradRms);
+    e.carry(kPosition, e.has(kLatent) ? latent_of(weight, e.get(kLatent), last_rms) : weight);
+    const V grad_rms = next_rms(last_rms, e.get(kGrad));
+    e.set(kGradRms, grad_rms);
+    e.carry(kRms, grad_rms);
+  }
+
+  template <class Element>
+  SOFTLEAP_INLINE void choose_step_size(Element& e) const {
     // Gradient noise adds lr * num_data * grad_rms / 2 to the temperature; more mass limits that.
+    const V grad_rms = e.carried(kRms);
     const V mass = fma(grad_rms, max(heat_gain * grad_rms, splat<V>(1)), floor);
-    const V step_size = root_lr / sqrt(mass);
-    V force = grad + prior.slope(position);
-    if (latent && coasts) force = select(abs(position) <= threshold, splat<V>(0), force);
+    e.carry(kStepSize, root_lr / sqrt(mass));
+  }
+
+  template <class Element>
+  SOFTLEAP_INLINE void move(Element& e) const {
+    const V position = e.carried(kPosition), step_size = e.carried(kStepSize);
+    V force = e.get(kGrad) + prior.slope(position);
+    if (e.has(kLatent) && coasts) force = select(abs(position) <= threshold, splat<V>(0), force);
     V impulse = step_size * force;
     if (noisy) impulse = fma(noise_gain, e.noise(), impulse);
     const V momentum = fma(gain1, impulse, beta1 * e.get(kMomentum));
-    position = position - step_size * momentum;
     e.set(kMomentum, momentum);
+    e.carry(kPosition, position - step_size * momentum);
+  }
 
-    if (!latent) return e.set(kWeight, position);
+  template <class Element>
+  SOFTLEAP_INLINE void set_weight(Element& e) const {
+    const V position = e.carried(kPosition);
+    if (!e.has(kLatent)) return e.set(kWeight, position);
     e.set(kLatent, position);
     e.set(kWeight,
-          prunes ? pruned(position, grad_rms, cutoff) : soft_threshold(position, threshold));
+          prunes ? pruned(position, e.carried(kRms), cutoff) : soft_threshold(position, threshold));
   }
 };
 

@@ -3,26 +3,12 @@
 #include <algorithm>
 
 #include "cpu/dispatch.hpp"
+#include "table/keys.hpp"
 
 namespace py = pybind11;
 
 namespace softleap {
 namespace {
-
-// SplitMix64's output function, chained: mix(mix(a, b), c) is a key for (a, b, c).
-u64 mix(u64 key, u64 value) {
-  u64 z = key + (value + 1) * 0x9E3779B97F4A7C15ull;
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-  return z ^ z >> 31;
-}
-
-// From the name, so that adding a rule changes no other rule's noise.
-u64 stream_of(u64 seed, const char* rule) {
-  u64 key = mix(0, seed);
-  for (; *rule != '\0'; ++rule) key = mix(key, static_cast<u64>(*rule));
-  return key;
-}
 
 // The number of elements from dimension `from` on, or -1 if they have gaps or repeats.
 i64 dense_size(const TensorView& view, int from) {
@@ -55,13 +41,6 @@ PyObject* const* items_of(py::handle list, i64 rows) {
     throw py::value_error("every column must be a list with one entry per row");
   }
   return PySequence_Fast_ITEMS(list.ptr());
-}
-
-const Kernel& kernel_at(int rule) {
-  const Kernel* kernel = kernels();
-  for (; rule != 0 && kernel->name != nullptr; --rule) ++kernel;
-  if (kernel->name == nullptr) throw py::value_error("there is no such rule");
-  return *kernel;
 }
 
 }  // namespace
@@ -175,8 +154,7 @@ bool Table::add_row(i64 row, PyObject* const* tensors, const Segment& common, u6
       const auto begin = reinterpret_cast<std::uintptr_t>(segment.data[k]);
       spans_.push_back({begin, begin + segment.size * width, row, (kernel_.written >> k & 1) != 0});
     }
-    segment.noise_key = mix(mix(stream, chain), key);
-    segment.rounding_key = mix(mix(0, key), segment.step);
+    set_keys(segment, stream, chain, key);
     segments_.push_back(segment);
     segment.settings += settings_stride_;
   }
@@ -198,13 +176,9 @@ bool Table::overlap(Span* first, Span* last) {
 double* Table::sums_in(py::handle tensor, i64 count) const {
   if (kernel_.sums == 0) return nullptr;
   TensorView view;
-  bool valid = read_tensor(tensor.ptr(), view) && view.device_type == device_type_ &&
-               view.device_index == device_index_ && view.format() == Format::kFloat64;
-  i64 size = 1;
-  for (int d = valid ? view.ndim - 1 : -1; d >= 0; size *= view.shape[d--]) {
-    valid &= view.shape[d] <= 1 || view.strides[d] == size;
-  }
-  if (!valid || size != count * kernel_.sums) {
+  if (!read_tensor(tensor.ptr(), view) || view.device_type != device_type_ ||
+      view.device_index != device_index_ || view.format() != Format::kFloat64 ||
+      view.contiguous_size() != count * kernel_.sums) {
     throw py::value_error(
         "sums must be a contiguous float64 tensor of (rows, chains, sums) on the tensors' device");
   }

@@ -79,6 +79,14 @@ Format TensorView::format() const {
   return type_bits == 32 ? Format::kFloat32 : type_bits == 64 ? Format::kFloat64 : Format::kFloat16;
 }
 
+i64 TensorView::contiguous_size() const {
+  i64 size = 1;
+  for (int d = ndim - 1; d >= 0; size *= shape[d--]) {
+    if (shape[d] > 1 && strides[d] != size) return -1;
+  }
+  return size;
+}
+
 void connect_to_torch() {
   const py::module_ module = py::module_::import("torch");
   const py::object tensor = module.attr("Tensor");

@@ -20,7 +20,8 @@ struct TensorView {
   const std::int64_t* strides;
   std::uint64_t byte_offset;
 
-  Format format() const;  // kAbsent if no kernel takes it
+  Format format() const;        // kAbsent if no kernel takes it
+  i64 contiguous_size() const;  // -1 unless the elements are in C order, without gaps
 };
 
 constexpr int kCpuDevice = 1;

@@ -21,6 +21,16 @@ Table: TypeAlias = tuple[
 GPU_THREADS: int
 
 def run(*table_sums_and_threads: *tuple[*Table, Tensor | None, int]) -> list[int]: ...
+def run_flat(
+    rule: int,
+    buffers: tuple[object, ...],
+    settings: Sequence[float],
+    seed: int,
+    step: int,
+    key: int,
+    threads: int,
+    /,
+) -> list[float] | None: ...
 def check(*table: *Table) -> list[int]: ...
 
 class GpuPlan:

@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+from bench.paper.fused import FusedNetwork
 from bench.paper.networks import NETWORKS, cnn_1
 
 
@@ -39,3 +42,26 @@ def test_dropout_share():
 def test_images_too_small_to_pool_are_refused():
     with pytest.raises(ValueError, match="at least 8 pixels"):
         cnn_1((1, 7, 28))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("cnn_1", (1, 28, 28)), ("cnn_2", (3, 9, 14))])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_fused_layers_match_torchs(name, shape, momentum):
+    torch.manual_seed(0)
+    plain = NETWORKS[name](shape, dropout=0)
+    for norm in layers(plain, nn.BatchNorm2d):
+        norm.momentum = momentum
+        nn.init.normal_(norm.weight)  # a negative gain pools the least value
+        nn.init.normal_(norm.bias)
+    fused, exact = FusedNetwork(*copy.deepcopy(plain)), plain.double()
+    for images in torch.randn(2, 3, *shape):
+        images[:, :, :5] = 0  # a flat background ties in the pooling windows
+        outputs = fused(images), exact(images.double())
+        torch.testing.assert_close(outputs[0].double(), outputs[1], rtol=0, atol=1e-4)
+        for output in outputs:
+            output.square().sum().backward()
+    for ours, theirs in zip(fused.buffers(), exact.buffers(), strict=True):
+        torch.testing.assert_close(ours.to(theirs), theirs, rtol=1e-4, atol=1e-5)
+    for ours, theirs in zip(fused.parameters(), exact.parameters(), strict=True):
+        grad = 0 if ours.grad is None else ours.grad  # BatchNorm cancels the bias before it
+        assert (grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm() + 1e-9

@@ -82,6 +82,21 @@ def test_a_prefix_does_not_depend_on_the_length():
     assert np.array_equal(normals(1001), normals(5000)[:1001])
 
 
+def test_the_minibatch_samplers_noise_is_even_and_independent(isa):
+    weight, grad, momentum, grad_rms = np.zeros((4, SIZE // 4))
+    options = {"num_data": 2, "betas": (0, 0.999), "step": 1, "seed": 0}
+    sl.kernels.stochastic_step_(weight, grad, momentum, grad_rms, **options)
+    levels, places, counts = np.unique(momentum, return_inverse=True, return_counts=True)
+    assert len(levels) == 256
+    assert levels.mean() == pytest.approx(0, abs=1e-12)
+    assert levels.var() == pytest.approx(1, abs=2e-5)
+    assert stats.chisquare(counts).pvalue > 1e-5
+    for lag in (1, 2, 4, 16, 512):
+        pairs = places.reshape(-1, 2, lag) // 16
+        cells = np.bincount((16 * pairs[:, 0] + pairs[:, 1]).ravel())
+        assert stats.chisquare(cells).pvalue > 1e-5
+
+
 def test_lift_is_uniform_over_the_dead_zone(isa):
     latent = np.empty(SIZE // 8)
     sl.kernels.lift_(latent, np.zeros_like(latent), sl.SpikeSlab(1.0, 0.25), seed=0)

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from softleap import _native
 from softleap.kernels.launcher import check_backend, launch
 from softleap.kernels.rows import sharing_memory
 from softleap.kernels.rules import Rule
 
 Buffer: TypeAlias = Tensor | NDArray[np.floating[Any]]
+_MOST_KEY = 2**63
 
 
 def check_range(low: float, high: float = math.inf, /, **values: float) -> None:
@@ -77,7 +79,7 @@ def checked(written: Sequence[int], /, **buffers: Buffer | None) -> list[Tensor 
 
 def run_flat(
     rule: Rule,
-    buffers: Sequence[Buffer | None],
+    buffers: tuple[Buffer | None, ...],
     settings: Sequence[float],
     backend: str,
     *,
@@ -86,7 +88,29 @@ def run_flat(
     key: int = 0,
 ) -> list[float]:
     """Runs a rule on one row of buffers, and returns its sums."""
-    check_range(0, 2**63, seed=seed, step=step, key=key)
+    if not (0 <= seed < _MOST_KEY and 0 <= step < _MOST_KEY and 0 <= key < _MOST_KEY):
+        check_range(0, _MOST_KEY, seed=seed, step=step, key=key)
+    keys = operator.index(seed), operator.index(step), operator.index(key)
+    sums = None
+    if backend in ("auto", "native"):
+        sums = _native.run_flat(rule.index, buffers, settings, *keys, torch.get_num_threads())
+    if sums is None:
+        sums = _check_and_launch(rule, buffers, settings, backend, *keys)
+    for k in rule.written:
+        if type(written := buffers[k]) is not np.ndarray and isinstance(written, Tensor):
+            increment_version(written)
+    return sums
+
+
+def _check_and_launch(
+    rule: Rule,
+    buffers: Sequence[Buffer | None],
+    settings: Sequence[float],
+    backend: str,
+    seed: int,
+    step: int,
+    key: int,
+) -> list[float]:
     tensors = checked(rule.written, **dict(zip(rule.operands, buffers, strict=True)))
     assert tensors[0] is not None
     sums = tensors[0].new_empty(len(rule.sums), dtype=torch.float64) if rule.sums else None
@@ -94,14 +118,11 @@ def run_flat(
         rule,
         [[tensor] for tensor in tensors],
         array("d", settings),
-        seed=operator.index(seed),
-        step=operator.index(step),
-        keys=[operator.index(key)],
+        seed=seed,
+        step=step,
+        keys=[key],
         sums=sums,
         backend=check_backend(backend),
         describe=lambda _: rule.operands[0],
     )
-    for k in rule.written[1:]:
-        if isinstance(written := buffers[k], Tensor):
-            increment_version(written)
     return [] if sums is None else sums.tolist()

@@ -12,7 +12,7 @@ from softleap.kernels.force import Force as Force
 from softleap.kernels.force import force_of as force_of
 from softleap.kernels.reference import hamiltonian, ihl_adam, prior, sparsity, stochastic
 
-_SUPPLIED_BY_DRIVER = ("step", "normal", "uniform")
+_SUPPLIED_BY_DRIVER = ("step", "normal", "uniform", "coarse")
 
 
 @dataclass(frozen=True)

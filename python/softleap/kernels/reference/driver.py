@@ -70,9 +70,11 @@ def run_segment(rule: Rule, segment: Segment, seed: int) -> None:
         values = widened(stored)
         drawn = {}
         for kind in noise.KINDS.keys() & rule.supplied:
-            like = values[0]
-            quads = torch.arange(first // 4, (first + len(like) + 3) // 4, device=like.device)
-            padded = noise.draw(kind, quads, segment.step, segment.noise_key(rule, seed))
+            like, each = values[0], noise.PER_COUNTER[kind]
+            counters = torch.arange(
+                first // each, -((first + len(like)) // -each), device=like.device
+            )
+            padded = noise.draw(kind, counters, segment.step, segment.noise_key(rule, seed))
             drawn[kind] = padded[: len(like)].to(like.dtype)
         apply_rule(rule, segment, values, drawn)
         for k, target in stored.items():

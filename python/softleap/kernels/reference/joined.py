@@ -100,13 +100,15 @@ def _run_bundle(rule: Rule, parts: list[_Part], seed: int) -> None:
 
 
 def _noise(kind: str, rule: Rule, parts: list[_Part], seed: int) -> Tensor:
-    device = parts[0].flat[0].device
-    counts = [(part.size + 3) // 4 for part in parts]
+    device, each = parts[0].flat[0].device, noise.PER_COUNTER[kind]
+    counts = [-(part.size // -each) for part in parts]
     *starts, total = accumulate(counts, initial=0)
-    quads = torch.arange(total, device=device) - _repeated(starts, counts, device)
+    counters = torch.arange(total, device=device) - _repeated(starts, counts, device)
     signed_keys = [(part.segment.noise_key(rule, seed) ^ 2**63) - 2**63 for part in parts]
-    padded = noise.draw(kind, quads, parts[0].segment.step, _repeated(signed_keys, counts, device))
-    pieces = [size for part in parts for size in (part.size, -part.size % 4)]
+    padded = noise.draw(
+        kind, counters, parts[0].segment.step, _repeated(signed_keys, counts, device)
+    )
+    pieces = [size for part in parts for size in (part.size, -part.size % each)]
     return torch.cat(padded.split(pieces)[::2])
 
 

@@ -1,4 +1,7 @@
-"""Philox4x32-7 noise. Counter ``(element // 4, step)`` serves four consecutive elements."""
+"""Philox4x32-7 noise. Counter ``(element // 4, step)`` serves four consecutive elements.
+
+Coarse noise takes a byte for each element, so its counter is ``(element // 16, step)``.
+"""
 
 from __future__ import annotations
 
@@ -49,9 +52,15 @@ def _normal(words: Tensor) -> Tensor:
     return torch.stack((radius * angle.cos() * (1 - 2 * (angular & 1)), radius * angle.sin()), 1)
 
 
-KINDS = {"normal": _normal, "uniform": _uniform}
+def _coarse(words: Tensor) -> Tensor:
+    """Uniform on 256 levels in (-1, 1), low byte first."""
+    return (words.view(torch.int8).float() + 0.5) * 2.0**-7
 
 
-def draw(kind: str, quads: Tensor, step: int, key: int | Tensor) -> Tensor:
-    """Four float32 values for each counter, flat. A tensor gives each counter its own key."""
-    return KINDS[kind](philox(quads, step, key)).flatten()
+KINDS = {"normal": _normal, "uniform": _uniform, "coarse": _coarse}
+PER_COUNTER = {"normal": 4, "uniform": 4, "coarse": 16}
+
+
+def draw(kind: str, counters: Tensor, step: int, key: int | Tensor) -> Tensor:
+    """Each counter's float32 values, flat. A tensor gives each counter its own key."""
+    return KINDS[kind](philox(counters, step, key)).flatten()

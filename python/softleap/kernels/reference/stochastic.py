@@ -21,7 +21,7 @@ def stochastic_step(
     latent: Tensor | None,
     *,
     step: float,
-    uniform: Tensor,
+    coarse: Tensor,
     lr: float,
     beta1: float,
     beta2: float,
@@ -65,7 +65,7 @@ def stochastic_step(
     push = grad + slope(position, force, scale, shape) / num_data
     if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)
-    noise = 3**0.5 * uniform  # of variance 1
+    noise = 3**0.5 * coarse  # of variance 1
     impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * noise
     momentum.mul_(beta1).add_(impulse, alpha=1 - beta1)
     position = position - step_size * momentum
