@@ -77,7 +77,7 @@ _ORDERS = [
     Row("adam, cosine", "adam", {"cosine": True}),
     Row("cost schedule, cosine", "ihl-adam", {"order": "cost", "cosine": True}),
 ]
-_CT_BUDGET = Budget(epochs=20, batch_size=16)
+_CT_BUDGET = Budget(epochs=40, batch_size=16, seeds=2)
 _CT_SIMPLE_BUDGET = Budget(epochs=20, train_images=1210, test_images=430, batch_size=16)
 
 TABLES = {
@@ -103,19 +103,19 @@ TABLES = {
             Budget(epochs=2, curve_images=2000),
             rows_of(*(method for method in METHODS if method != "adam-implied-decay")),
         ),
-        Comparison("cnn_2", Budget(1, 6400, 1000, curve_images=200, batch_size=32), _MAIN),
+        Comparison("cnn_2", Budget(2, test_images=4000), _MAIN),
     ),
     "table9": Table(
         "CIFAR-10",
         _read_colour,
         [
-            Comparison("cnn_1", Budget(1, 16000, 2000, curve_images=300, batch_size=32), _MAIN),
-            Comparison("cnn_2", Budget(1, 6400, 1000, curve_images=200, batch_size=32), _MAIN),
+            Comparison("cnn_1", Budget(4), _MAIN),
+            Comparison("cnn_2", Budget(2, test_images=4000), _MAIN),
         ],
     ),
     "table10": _fashion_table(
         "Fashion-MNIST, deep network",
-        Comparison("deep_cnn", Budget(1, 2000, 500, curve_images=60, batch_size=16), _MAIN),
+        Comparison("deep_cnn", Budget(1, 24000, 2000, curve_images=200, batch_size=32), _MAIN),
     ),
     "ihl-adam": _fashion_table(
         "IHL-Adam's orders on Fashion-MNIST",

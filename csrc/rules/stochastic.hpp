@@ -27,12 +27,12 @@ struct StochasticStep : Rule {
   // A cutoff of 0 or more prunes by score; below 0, `threshold` is a soft threshold.
   struct Settings {
     double lr, beta1, beta2, temperature, num_data, warmup, max_heat;
-    double force, scale, shape, threshold, cutoff, tolerance;
+    double force, scale, shape, threshold, cutoff, tolerance, regrowth, prune_decay;
   };
 
   Prior<V> prior;
   V root_lr, beta1, gain1, decay2, gain2, floor, heat_gain, noise_gain;
-  V threshold, cutoff, tolerance;
+  V threshold, cutoff, tolerance, regrowth, shrink;
   bool adapting, moving, noisy, prunes, coasts, idle;
 
   SOFTLEAP_INLINE StochasticStep(const Settings& s, double step)
@@ -41,7 +41,7 @@ struct StochasticStep : Rule {
     moving = s.lr > 0;
     noisy = moving && s.temperature > 0;
     prunes = s.cutoff >= 0;
-    // A pruned weight's latent keeps its force, so that it can grow back. So does any latent
+    // A pruned weight's latent keeps a force, so that it can grow back. So does any latent
     // early in warm-up: a weight that starts with the wrong sign would have to diffuse across.
     coasts = !prunes && 2 * step > s.warmup;
     idle = !moving && s.cutoff > 0;  // a new grad_rms would move the weights
@@ -57,6 +57,8 @@ struct StochasticStep : Rule {
     threshold = splat<V>(s.threshold);
     cutoff = splat<V>(s.cutoff);
     tolerance = splat<V>(s.tolerance);
+    regrowth = splat<V>(s.regrowth);
+    shrink = splat<V>(1 - s.lr * s.prune_decay);
   }
 
   SOFTLEAP_INLINE bool needs_noise() const { return noisy; }
@@ -105,8 +107,15 @@ struct StochasticStep : Rule {
 
   template <class Element>
   SOFTLEAP_INLINE void move(Element& e) const {
-    const V position = e.carried(kPosition), step_size = e.carried(kStepSize);
-    V force = e.get(kGrad) + prior.slope(position);
+    const V step_size = e.carried(kStepSize);
+    V position = e.carried(kPosition), force = prior.slope(position);
+    if (prunes) {
+      const V share = select(e.get(kWeight) == splat<V>(0), regrowth, splat<V>(1));
+      force = fma(share, e.get(kGrad), force);
+      position = position * shrink;
+    } else {
+      force = force + e.get(kGrad);
+    }
     if (e.has(kLatent) && coasts) force = select(abs(position) <= threshold, splat<V>(0), force);
     V impulse = step_size * force;
     if (noisy) impulse = fma(noise_gain, e.noise(), impulse);

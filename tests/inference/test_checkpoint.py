@@ -140,6 +140,23 @@ def test_other_trained_weights_are_another_fit(tmp_path):
         fit(tmp_path / "fit", model=model, epochs=1)
 
 
+def test_a_backbone_belongs_to_the_fit_and_its_fresh_head_does_not(tmp_path, monkeypatch):
+    def model(head_seed, gain=1.0):
+        torch.manual_seed(0)
+        backbone = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh())
+        backbone[2].weight.data += 0.1 * gain * torch.randn(32, 1) * torch.randn(32)
+        torch.manual_seed(head_seed)
+        return nn.Sequential(backbone, nn.Linear(32, 2))
+
+    whole = fit(None, model=model(1), method="minibatch")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
+        stop_at(patch, 2, crash)
+        fit(tmp_path / "fit", model=model(1))
+    with pytest.raises(ValueError, match="trained starting weights"):
+        fit(tmp_path / "fit", model=model(1, gain=1.1))
+    torch.testing.assert_close(fit(tmp_path / "fit", model=model(2)), whole, rtol=0, atol=0)
+
+
 def test_a_damaged_or_newer_file_is_refused(tmp_path):
     path = tmp_path / "fit"
     fit(path, epochs=1)

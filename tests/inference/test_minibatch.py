@@ -1,5 +1,6 @@
 """``fit`` with minibatches, on its defaults unless a test is about an argument."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -12,6 +13,7 @@ import oracles
 import softleap as sl
 from softleap.inference.finish import finish
 from softleap.inference.minibatch_chain import Chain
+from softleap.inference.problem import Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::softleap.inference.diagnostics.SamplingWarning")
 
@@ -90,6 +92,40 @@ def test_it_samples_the_same_posterior_as_the_exact_method():
 def test_one_epoch_of_fine_tuning_keeps_what_was_learned(digits, trained, options):
     posterior = fit(trained, digits[0], epochs=1, **options)
     assert posterior.evaluate(digits[1])["accuracy"] > accuracy(trained, digits[1]) - 0.025
+
+
+@pytest.mark.parametrize("fresh_head", [False, True])
+@pytest.mark.parametrize("unit", [1, 1e3])
+def test_long_fine_tuning_on_few_examples_keeps_what_was_learned(digits, trained, fresh_head, unit):
+    model = copy.deepcopy(trained)
+    model[0].weight.data /= unit
+    if fresh_head:
+        model[2].reset_parameters()
+    (x, y), (test_x, test_y) = digits
+    posterior = fit(model, (unit * x[:100], y[:100]), epochs=2000, draws=20)
+    before, after = model[0].weight.detach(), posterior.mean()["0.weight"]
+    assert (after - before).norm() < 0.3 * before.norm()
+    # From fresh weights, these examples give under 0.9.
+    assert posterior.evaluate((unit * test_x, test_y))["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        nn.init.kaiming_normal_,
+        nn.init.orthogonal_,
+        nn.init.uniform_,
+        nn.init.zeros_,
+        nn.init.ones_,
+        nn.init.eye_,
+        lambda weight: nn.init.sparse_(weight, 0.95),
+        lambda weight: weight.data.mul_(torch.randn(64).mul(2).exp()),
+    ],
+)
+def test_no_initialiser_passes_for_a_trained_backbone(digits, initialise):
+    model = mlp(64, 10)
+    initialise(model[0].weight)
+    assert Problem(model, digits[0], "categorical").backbone == []
 
 
 def test_fine_tuning_takes_smaller_steps_where_the_loss_is_sharper():

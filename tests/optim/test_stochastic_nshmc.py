@@ -91,7 +91,7 @@ def test_the_sparsity_ramps_up_and_is_met_exactly(backend, dtype):
     *matrices, bias = params = [target.to(dtype, copy=True) for target in targets]
     sampler = pruner(params, ramp=(0, 64), backend=backend)
     pull(sampler, targets, 32)
-    assert kept(*matrices) == pytest.approx(2500 * (1 - 0.9 * 7 / 8), rel=0.02)
+    assert kept(*matrices) == pytest.approx(2500 * 0.1 ** (3 / 4), rel=0.02)
     pull(sampler, targets, 40)
     sampler.prune()
     assert (kept(*matrices), kept(bias)) == (250, 50)

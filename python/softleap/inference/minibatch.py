@@ -33,6 +33,8 @@ def sample_minibatch(problem: Problem, options: Options) -> Run:
         "warm-up": plan.warmup,
         "steps": plan.steps,
     }
+    if plan.backbone_lrs:
+        run.settings["least lr of trained layers"] = min(plan.backbone_lrs.values())
     if plan.slab_scale is not None:
         run.settings["slab scale"] = plan.slab_scale
     live = models.tensors_of(problem.model) if plan.chains > 1 else {}

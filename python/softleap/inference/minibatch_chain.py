@@ -42,7 +42,7 @@ class Chain:
         self.weights = [sampled.value for sampled in problem.sampled]
         self.sampler = StochasticNSHMC(
             [self._group(sampled) for sampled in problem.sampled],
-            betas=(0.9, plan.beta2),
+            betas=plan.betas,
             num_data=problem.size,
             temperature=plan.temperature,
             # Weights that keep leaving and coming back need a preconditioner that follows them.
@@ -50,10 +50,12 @@ class Chain:
             seed=self._seed_for(_NOISE, 0),
             ramp=plan.ramp,
             prune_vectors=True,
+            regrowth=plan.regrowth,
             process_group=False,
             backend=problem.backend,
         )
         self.sigma = None if plan.first_sigma is None else np.array(plan.first_sigma)
+        self._peak_lrs = [plan.backbone_lrs.get(s.name, plan.lr) for s in problem.sampled]
         self.misfit = 1.0
         self._batches: Iterator[Batch] | None = None
 
@@ -106,10 +108,10 @@ class Chain:
                 terms.append(self._backward(problem.model(*inputs), targets, column_weights))
                 rows += len(targets)
                 _clip([weight.grad for weight in pruned], limits)
-                lr = plan.lr * plan.lr_share(step)
+                share = plan.lr_share(step)
                 max_heat = plan.max_heat(step, problem.size, self.misfit)
-                for group in self.sampler.param_groups:
-                    group["lr"], group["max_heat"] = lr, max_heat
+                for group, peak in zip(self.sampler.param_groups, self._peak_lrs, strict=True):
+                    group["lr"], group["max_heat"] = peak * share, max_heat
                 self.sampler.step()
                 if step + 1 == plan.draw_step(store.counts[self.number]):
                     self._keep_draw(store)

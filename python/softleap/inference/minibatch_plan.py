@@ -6,13 +6,14 @@ The numbers were chosen on held-out data, from a few hundred table rows to 48,00
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from softleap.inference.problem import Problem
 from softleap.inference.run import Options
 from softleap.optim.pruning import weights_kept
+from softleap.optim.stochastic_nshmc import REGROWTH
 from softleap.priors import SpikeSlab
 
 BATCH_SIZE, _SMALLEST_BATCH = 128, 16
@@ -22,10 +23,13 @@ _FEW_STEPS = 1000  # if the user's epochs give fewer, the batches shrink
 _CHEAP_ROW_COST, _CHEAP_STEPS, _CHEAP_BATCHES = 2e4, 6000, 100
 _PREDICTION_COST, _FEWEST_DRAWS, _MOST_DRAWS = 4e6, 8, 200  # multiply-adds per row, all draws
 
-LR, _SPARSE_LR, _MOST_LR = 3e-3, 4e-3, 1e-2
+LR, _SPARSE_LR, _MOST_LR = 3e-3, 5e-3, 1e-2
 _LARGE_MODEL = 1e6  # parameters, above which the learning rate falls
 _FINE_TUNING_JITTER, _PRUNING_JITTER = 0.02, 0.2  # what the steps may add to the mean NLL
-_LAST_SPARSE_LR = 0.25  # as a share of the peak, at up to 90% zeros
+_BACKBONE_SHARE = 0.3  # of lr, under a fresh head
+_BACKBONE_DRIFT = 0.15  # how far noise may move a trained weight, over its size
+_LEAST_SIZE = 1e-3
+_LAST_SPARSE_LR = 0.05  # as a share of the peak, at up to 90% zeros
 _SAMPLING_LR = 0.3  # the same for a stationary chain
 # What one weight's steps may add to the mean NLL. It binds where an input is in large units.
 _WEIGHT_JITTER = 1e-3
@@ -34,9 +38,9 @@ SPARSE_TEMPERATURE = 0.003
 
 # Shares of the run.
 _RISE = 0.02
-_RAMP = (0.05, 0.5)
+_RAMP = (0.05, 0.65)
 _FIRST_DRAW = 0.5
-_FIRST_SPARSE_DRAW = 0.6
+_FIRST_SPARSE_DRAW = 0.7
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Plan:
     slab_scale: float | None  # under sparsity, for a SpikeSlab that gives none
     fine_tunes: bool
     first_sigma: list[float] | None
+    # In place of lr, for the tensors that must keep what they have learned.
+    backbone_lrs: dict[str, float] = field(default_factory=dict)
 
     @property
     def anneals_to_the_end(self) -> bool:
@@ -68,10 +74,16 @@ class Plan:
         return self.warmup + (self.steps - self.warmup) * (draw + 1) // self.draws
 
     @property
-    def beta2(self) -> float:
+    def betas(self) -> tuple[float, float]:
         """A chain must soon forget its first gradients. Pruning must not: a unit whose gradient
-        dips would lose its weights, and with them its gradient."""
-        return 0.99 if self.sparsity is None else 0.999
+        dips would lose its weights, and with them its gradient. Less momentum keeps weights near
+        the cutoff from swinging across it."""
+        return (0.9, 0.99) if self.sparsity is None else (0.75, 0.999)
+
+    @property
+    def regrowth(self) -> float:
+        """The more latents wait for each place, the less they may jostle for it."""
+        return REGROWTH / math.sqrt(max(_growth(self.sparsity or 0), 1))
 
     def lr_share(self, step: int) -> float:
         """A short linear rise, then a cosine."""
@@ -100,7 +112,7 @@ class Plan:
 class _Start:
     trained: bool
     sigma: list[float] | None
-    gradient_size: float = 0.0  # of trained weights: the sum of |gradient| on one batch
+    gradient_sizes: dict[str, float]  # of trained weights: the sum of |gradient| on one batch
 
 
 def _probe_start(problem: Problem, batch_size: int) -> _Start:
@@ -110,17 +122,38 @@ def _probe_start(problem: Problem, batch_size: int) -> _Start:
     output = problem.model(*(x[: len(targets)].clone() for x in inputs))
     own, others = (problem.nll(output, y).item() for y in (targets, targets.roll(1, 0)))
     sigma = problem.noise
-    if not others - own > abs(others) / 2:
-        return _Start(False, None if sigma is None else sigma.tolist())
-    if problem.infers_noise:
+    trained = others - own > abs(others) / 2
+    if not trained and not problem.backbone:
+        return _Start(False, None if sigma is None else sigma.tolist(), {})
+    if trained and problem.infers_noise:
         count = len(targets) * problem.noise_count / problem.size
         sigma = (problem.squared_errors(output, targets).detach() / count).sqrt().clamp_min(1e-3)
     weights = [sampled.value for sampled in problem.sampled]
     nll = problem.nll(output, targets, sigma)
     grads = torch.autograd.grad(nll, weights, allow_unused=True)
-    size = sum(float(grad.abs().sum()) for grad in grads if grad is not None)
-    per_batch = size / math.sqrt(len(targets) * batch_size)
-    return _Start(True, None if sigma is None else sigma.tolist(), per_batch)
+    sizes = {
+        sampled.name: float(grad.abs().sum()) / math.sqrt(len(targets) * batch_size)
+        for sampled, grad in zip(problem.sampled, grads, strict=True)
+        if grad is not None
+    }
+    return _Start(trained, None if sigma is None else sigma.tolist(), sizes)
+
+
+def _backbone_lrs(
+    problem: Problem, start: _Start, most: float, exposure: float, slab_scale: float | None
+) -> dict[str, float]:
+    """The posterior knows only this data, so a chain that mixed would forget what else the weights
+    had learned. Noise adds ``2 * lr * exposure / (examples * mass)`` to a weight's variance."""
+    lrs = {}
+    for sampled in problem.sampled:
+        if sampled.name in problem.backbone:
+            size = max(float(sampled.value.detach().square().mean().sqrt()), _LEAST_SIZE)
+            gradient = start.gradient_sizes.get(sampled.name, 0) / sampled.value.numel()
+            slab = slab_scale if isinstance(sampled.prior, SpikeSlab) else None
+            mass = problem.size * gradient + 1 / (slab or size)
+            room = (_BACKBONE_DRIFT * size) ** 2 * mass / 2
+            lrs[sampled.name] = min(most, room / exposure) if exposure else most
+    return lrs
 
 
 def _growth(sparsity: float) -> float:
@@ -148,13 +181,15 @@ def _default_batch_size(problem: Problem, options: Options) -> int:
 def _default_lr(problem: Problem, options: Options, start: _Start) -> float:
     sparsity = options.sparsity
     lr = min(max(_SPARSE_LR * _growth(sparsity or 0), LR), _MOST_LR)
+    if sparsity is not None and problem.batch_norms:
+        lr *= 2  # normalised layers grow until their steps are small enough
     if _is_cheap_chain(problem, options):
         lr = _MOST_LR
     lr *= min(math.sqrt(_LARGE_MODEL / sum(s.value.numel() for s in problem.sampled)), 1)
-    if start.gradient_size > 0:
+    if start.trained and (gradient_size := sum(start.gradient_sizes.values())):
         # Steps of size lr keep the loss about lr * gradient_size / 4 above its floor.
         jitter = _PRUNING_JITTER if sparsity else _FINE_TUNING_JITTER
-        lr = min(lr, 4 * jitter / start.gradient_size)
+        lr = min(lr, 4 * jitter / gradient_size)
     return lr
 
 
@@ -169,7 +204,7 @@ def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[f
         )
     repeats = min(max(epochs / LEAST_EPOCHS, 1), 20)
     # Gaussian noise is inferred from the residuals, which only a warm run leaves at their size.
-    warmth, tightest = (1, 0.6) if problem.noise is None else (3, 0.2)
+    warmth, tightest = (1, 0.8) if problem.noise is None else (3, 0.2)
     slab_scale = max(repeats**-0.5, tightest) * max(_growth(sparsity), 1)
     if problem.batch_norms:
         # Shrinking a normalised layer changes nothing but the relative size of its steps. With few
@@ -204,6 +239,11 @@ def make_plan(problem: Problem, options: Options) -> Plan:
             "draws: ask for more epochs or fewer draws"
         )
     start = _probe_start(problem, batch_size)
+    lr = _default_lr(problem, options, start) if options.lr is None else options.lr
+    backbone_lrs = {}
+    if problem.backbone and options.lr is None:
+        most = lr if start.trained else lr * _BACKBONE_SHARE
+        backbone_lrs = _backbone_lrs(problem, start, most, temperature * steps, slab_scale)
     return Plan(
         chains=chains,
         draws=draws,
@@ -211,10 +251,11 @@ def make_plan(problem: Problem, options: Options) -> Plan:
         batch_size=batch_size,
         steps=steps,
         warmup=warmup,
-        lr=_default_lr(problem, options, start) if options.lr is None else options.lr,
+        lr=lr,
         temperature=temperature,
         sparsity=sparsity,
         slab_scale=slab_scale if any(s.prior == SpikeSlab() for s in problem.sampled) else None,
         fine_tunes=start.trained,
         first_sigma=start.sigma,
+        backbone_lrs=backbone_lrs,
     )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from softleap.inference import batchnorm, memory, models, sources
+from softleap.inference.backbone import find_backbone
 from softleap.inference.data import Batch, Data, Intake, digest, require_finite, scan
 from softleap.inference.likelihoods import Gaussian, Loss, choose_likelihood
 from softleap.inference.models import Inputs
@@ -76,7 +77,9 @@ class Problem:
             if isinstance(layer, _BatchNorm)
         )
 
-        self.row_bytes = models.watch(self.model, inputs).made_bytes / len(inputs[0])
+        footprint = models.watch(self.model, inputs)
+        self.backbone = find_backbone(self.sampled, footprint.last_use)
+        self.row_bytes = footprint.made_bytes / len(inputs[0])
         self.row_cost = models.row_cost(self.model, inputs)
         self.chunk_rows = memory.chunk_rows(self.row_bytes, self.device, self.batch_statistics)
         self._refuse_non_finite(probe)
@@ -102,7 +105,7 @@ class Problem:
         self._intake = replace(self._intake, rescaling=self.rescaling)
         self.subset = self._intake(self.subset_fields)
         *x, y = (part[: self.chunk_rows] for part in (*self.user_inputs, self.subset[1]))
-        set_start(self.model, self.rescaling, self.likelihood, tuple(x), y)
+        set_start(self.model, self.rescaling, self.likelihood, tuple(x), y, self.backbone)
 
         self.noise: Tensor | None = None
         self.infers_noise = False
@@ -226,7 +229,8 @@ class Problem:
         description += [type(module).__name__ for module in self.model.modules()]
         tensors = [torch.tensor(list(repr(description).encode()))]
         named = models.tensors_of(self.model).items()
-        tensors += [t for name, t in named if with_start or name not in self.user_priors]
+        fresh = set() if with_start else self.user_priors.keys() - self.backbone
+        tensors += [t for name, t in named if name not in fresh]
         tensors += [] if self.noise is None else [self.noise]
         # Random inputs never repeat, so only their targets can be compared.
         parts = (digest([y] if self.random_data else [*x, y]) for x, y in self.chunks())

@@ -69,9 +69,15 @@ def choose_rescaling(
 
 @torch.no_grad()
 def set_start(
-    model: nn.Module, rescaling: Rescaling, likelihood: Likelihood, inputs: Inputs, targets: Tensor
+    model: nn.Module,
+    rescaling: Rescaling,
+    likelihood: Likelihood,
+    inputs: Inputs,
+    targets: Tensor,
+    backbone: Sequence[str],
 ) -> None:
-    """Keep a trained model's predictions. Fresh weights have no units, so they stay as they are.
+    """Keep a trained model's predictions, and a backbone's features. Fresh weights have no units,
+    so they stay as they are.
 
     ``inputs`` are in the user's units and ``targets`` in the samplers'.
     """
@@ -79,6 +85,9 @@ def set_start(
         return
     as_trained, as_fresh = _run(model, inputs), _run(model, rescaling.inputs(inputs))
     live = dict(model.named_parameters())
+    if backbone and rescaling.features is not None:
+        models.assign(model, rescaling.features.to_internal(live))
+        as_fresh, rescaling = as_trained, Rescaling(None, rescaling.units)
     if isinstance(likelihood, Gaussian):
         assert rescaling.units is not None
         targets = targets.cpu()

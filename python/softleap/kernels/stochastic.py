@@ -53,6 +53,7 @@ def stochastic_step_(
     check_latent(terms[0], latent)
     is_double = getattr(weight, "itemsize", None) == 8
     tolerance = LATENT_TOLERANCE[torch.float64 if is_double else torch.float32]
-    settings = (lr, *betas, temperature, num_data, warmup, math.inf, *terms, NO_CUTOFF, tolerance)
+    no_pruning = (NO_CUTOFF, tolerance, 1.0, 0.0)
+    settings = (lr, *betas, temperature, num_data, warmup, math.inf, *terms, *no_pruning)
     buffers = (weight, grad, momentum, grad_rms, latent)
     run_flat(rules.STOCHASTIC_STEP, buffers, settings, backend, seed=seed, step=step, key=key)

@@ -39,11 +39,13 @@ def weights_kept(total: int, sparsity: float) -> int:
 
 
 def ramped(sparsity: float, step: int, ramp: Sequence[int]) -> float:
-    """Zhu and Gupta's cubic: fast at first, while most weights are redundant."""
+    """The logarithm of the density falls on a parabola: the last halvings get the most time."""
     start, end = ramp
     if step >= end:
         return sparsity
-    return sparsity * (1 - ((end - step) / (end - start)) ** 3) if step > start else 0.0
+    return (
+        1 - math.pow(1 - sparsity, 1 - ((end - step) / (end - start)) ** 2) if step > start else 0.0
+    )
 
 
 def _search(

@@ -25,6 +25,7 @@ from softleap.priors import Laplace, Prior
 # The only steps that wait for the device.
 PRUNE_EVERY = 16
 REDRAW_EVERY = 32
+REGROWTH = 0.5
 _SLACK = 0.02  # of the count of kept weights, between calls of prune()
 _STATE = ("step", "momentum", "grad_rms")
 _LATENT_STATE = (*_STATE, "latent")
@@ -50,6 +51,8 @@ class StochasticNSHMC(KernelOptimizer):
         ramp: the steps at which pruning starts and reaches ``sparsity``. None is
             ``(warmup // 12, warmup)``.
         prune_vectors: whether ``sparsity`` also covers tensors of under two dimensions.
+        regrowth: under ``sparsity``, the share of its gradient that a pruned weight's latent gets.
+        prune_decay: under ``sparsity``, a weight decay on the latents, decoupled as in AdamW.
         max_heat: the most that gradient noise may add to any weight's temperature; a weight
             that it would heat more takes shorter steps. None is no limit.
         hyper_scale: the typical size of an inferred scale. None is ``1 / sqrt(fan-in)``.
@@ -71,6 +74,8 @@ class StochasticNSHMC(KernelOptimizer):
         *,
         ramp: tuple[int, int] | None = None,
         prune_vectors: bool = False,
+        regrowth: float = REGROWTH,
+        prune_decay: float = 0.1,
         max_heat: float | None = None,
         hyper_scale: float | None = None,
         process_group: Ranks = None,
@@ -86,6 +91,8 @@ class StochasticNSHMC(KernelOptimizer):
             "sparsity": sparsity,
             "ramp": ramp,
             "prune_vectors": prune_vectors,
+            "regrowth": regrowth,
+            "prune_decay": prune_decay,
             "max_heat": max_heat,
             "hyper_scale": hyper_scale,
             "backend": backend,
@@ -103,7 +110,7 @@ class StochasticNSHMC(KernelOptimizer):
     def _check_group(self, group: Group) -> None:
         if group["num_data"] is None:
             raise TypeError("StochasticNSHMC needs num_data, the number of training examples")
-        check_rates(group, "lr", "temperature")
+        check_rates(group, "lr", "temperature", "regrowth", "prune_decay")
         check_betas(group)
         for name in ("num_data", "max_heat", "hyper_scale"):
             if group[name] is not None and not 0 < group[name] < math.inf:
@@ -170,6 +177,7 @@ class StochasticNSHMC(KernelOptimizer):
             limits = (group["warmup"], group["max_heat"] or math.inf)
             shared = (float(group["lr"]), beta1, beta2, temperature, num_data, *limits)
             has_target, vectors = group["sparsity"] is not None, group["prune_vectors"]
+            rates = group["regrowth"], group["prune_decay"]
             terms = group_priors.kernel_terms(group)
             for param, own, cutoff in zip(group["params"], terms, group["cutoffs"], strict=True):
                 if param.grad is None:
@@ -178,6 +186,7 @@ class StochasticNSHMC(KernelOptimizer):
                 values += shared
                 values += own
                 values += (cutoff if prunes else NO_CUTOFF, LATENT_TOLERANCE.get(param.dtype, 0))
+                values += rates
                 latents.append(states[len(latents)]["latent"] if prunes or own[3] else None)
         return array("d", values), latents
 

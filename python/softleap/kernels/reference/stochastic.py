@@ -35,6 +35,8 @@ def stochastic_step(
     threshold: float,
     cutoff: float,
     tolerance: float,
+    regrowth: float,
+    prune_decay: float,
 ) -> None:
     """A ``cutoff`` of 0 or more prunes by score; below 0, ``threshold`` is a soft threshold."""
     prunes = cutoff >= 0
@@ -62,7 +64,12 @@ def stochastic_step(
     heat = lr * num_data / 2 * grad_rms  # what gradient noise would add to the temperature
     mass = grad_rms * (heat / max_heat).clamp_min(1) + floor
     step_size = lr**0.5 / mass.sqrt()
-    push = grad + slope(position, force, scale, shape) / num_data
+    push = slope(position, force, scale, shape) / num_data
+    if prunes:
+        push = push + torch.where(weight == 0, regrowth * grad, grad)
+        position = position * (1 - lr * prune_decay)
+    else:
+        push = push + grad
     if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)
     noise = 3**0.5 * coarse  # of variance 1
