@@ -26,9 +26,9 @@ SOFTLEAP_INLINE V score_of(V latent, V grad_rms) {
 
 template <class V>
 SOFTLEAP_INLINE V pruned(V latent, V grad_rms, V cutoff) {
-  const V zero = splat<V>(0), score = score_of(latent, grad_rms);
-  const V size = sqrt((score - cutoff) * (splat<V>(1) / importance(grad_rms)));
-  return select(cutoff == zero, latent, select(score <= cutoff, zero, copysign(size, latent)));
+  // The floor is below any positive cutoff. Adding zero keeps a zero's sign positive.
+  const V zero = splat<V>(0), score = max(score_of(latent, grad_rms), splat<V>(0x1p-126));
+  return fma(latent, sqrt(max(splat<V>(1) - cutoff / score, zero)), zero);
 }
 
 // The stored latent, unless the weight is no longer its image: then someone has changed it.

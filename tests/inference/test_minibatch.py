@@ -118,6 +118,7 @@ def test_long_fine_tuning_on_few_examples_keeps_what_was_learned(digits, trained
         nn.init.zeros_,
         nn.init.ones_,
         nn.init.eye_,
+        lambda weight: weight.data.exponential_(),
         lambda weight: nn.init.sparse_(weight, 0.95),
         lambda weight: weight.data.mul_(torch.randn(64).mul(2).exp()),
     ],
@@ -125,7 +126,23 @@ def test_long_fine_tuning_on_few_examples_keeps_what_was_learned(digits, trained
 def test_no_initialiser_passes_for_a_trained_backbone(digits, initialise):
     model = mlp(64, 10)
     initialise(model[0].weight)
-    assert Problem(model, digits[0], "categorical").backbone == []
+    assert Problem(model, digits[0], "categorical").backbone == {}
+
+
+def test_fresh_layers_and_tables_are_no_part_of_a_backbone(digits, trained):
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), *trained[:2], nn.Linear(64, 10))
+    assert Problem(model, digits[0], "categorical").backbone == {"2.weight": True, "2.bias": False}
+    sines = (torch.arange(64)[:, None] / 1.15 ** torch.arange(64)).sin()
+    model = nn.Sequential(nn.Embedding.from_pretrained(sines, freeze=False), nn.Linear(64, 10))
+    assert Problem(model, (digits[0][1], digits[0][1]), "categorical").backbone == {}
+
+
+def test_a_fresh_first_layer_starts_in_standard_units(digits, trained):
+    model = nn.Sequential(nn.Linear(3, 64), *trained[:2], nn.Linear(64, 10))
+    nn.init.kaiming_normal_(model[0].weight)
+    problem = Problem(model, (1e4 * torch.randn(1200, 3), digits[0][1]), "categorical")
+    assert problem.backbone
+    assert torch.equal(problem.model[0].weight, model[0].weight)
 
 
 def test_fine_tuning_takes_smaller_steps_where_the_loss_is_sharper():

@@ -28,7 +28,6 @@ _LARGE_MODEL = 1e6  # parameters, above which the learning rate falls
 _FINE_TUNING_JITTER, _PRUNING_JITTER = 0.02, 0.2  # what the steps may add to the mean NLL
 _BACKBONE_SHARE = 0.3  # of lr, under a fresh head
 _BACKBONE_DRIFT = 0.15  # how far noise may move a trained weight, over its size
-_LEAST_SIZE = 1e-3
 _LAST_SPARSE_LR = 0.05  # as a share of the peak, at up to 90% zeros
 _SAMPLING_LR = 0.3  # the same for a stationary chain
 # What one weight's steps may add to the mean NLL. It binds where an input is in large units.
@@ -147,10 +146,11 @@ def _backbone_lrs(
     lrs = {}
     for sampled in problem.sampled:
         if sampled.name in problem.backbone:
-            size = max(float(sampled.value.detach().square().mean().sqrt()), _LEAST_SIZE)
+            size = float(sampled.value.detach().double().square().mean().sqrt())
             gradient = start.gradient_sizes.get(sampled.name, 0) / sampled.value.numel()
             slab = slab_scale if isinstance(sampled.prior, SpikeSlab) else None
-            mass = problem.size * gradient + 1 / (slab or size)
+            width = getattr(sampled.prior, "scale", math.inf) or slab or size
+            mass = problem.size * gradient + 1 / width
             room = (_BACKBONE_DRIFT * size) ** 2 * mass / 2
             lrs[sampled.name] = min(most, room / exposure) if exposure else most
     return lrs

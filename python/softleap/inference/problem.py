@@ -78,7 +78,7 @@ class Problem:
         )
 
         footprint = models.watch(self.model, inputs)
-        self.backbone = find_backbone(self.sampled, footprint.last_use)
+        self.backbone = find_backbone(self.model, self.sampled, footprint.last_use)
         self.row_bytes = footprint.made_bytes / len(inputs[0])
         self.row_cost = models.row_cost(self.model, inputs)
         self.chunk_rows = memory.chunk_rows(self.row_bytes, self.device, self.batch_statistics)
@@ -229,8 +229,8 @@ class Problem:
         description += [type(module).__name__ for module in self.model.modules()]
         tensors = [torch.tensor(list(repr(description).encode()))]
         named = models.tensors_of(self.model).items()
-        fresh = set() if with_start else self.user_priors.keys() - self.backbone
-        tensors += [t for name, t in named if name not in fresh]
+        fresh = {name for name in self.user_priors if not self.backbone.get(name)}
+        tensors += [t for name, t in named if with_start or name not in fresh]
         tensors += [] if self.noise is None else [self.noise]
         # Random inputs never repeat, so only their targets can be compared.
         parts = (digest([y] if self.random_data else [*x, y]) for x, y in self.chunks())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,8 @@ from softleap.inference.likelihoods import Gaussian, Likelihood
 from softleap.inference.models import Inputs
 from softleap.inference.sampled import Sampled
 from softleap.inference.units import Units, find_units
+
+_LEEWAY = 3.0  # in the log of a squared size: training can leave weights four times larger
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,19 @@ def choose_rescaling(
     return Rescaling(features, units)
 
 
+def _reads_user_units(
+    features: Features, weights: Mapping[str, Tensor], backbone: Collection[str]
+) -> bool:
+    """Whether a backbone's first layer has a natural size once its inputs are standardised."""
+
+    def oddness(values: Mapping[str, Tensor]) -> float:
+        rows = torch.cat([values[name] for name in features.readers])
+        return abs(float(rows.square().sum(1).mean().log()))
+
+    is_trained = all(name in backbone for name in features.readers)
+    return is_trained and oddness(features.to_internal(weights)) < oddness(weights) + _LEEWAY
+
+
 @torch.no_grad()
 def set_start(
     model: nn.Module,
@@ -74,7 +89,7 @@ def set_start(
     likelihood: Likelihood,
     inputs: Inputs,
     targets: Tensor,
-    backbone: Sequence[str],
+    backbone: Collection[str],
 ) -> None:
     """Keep a trained model's predictions, and a backbone's features. Fresh weights have no units,
     so they stay as they are.
@@ -85,7 +100,7 @@ def set_start(
         return
     as_trained, as_fresh = _run(model, inputs), _run(model, rescaling.inputs(inputs))
     live = dict(model.named_parameters())
-    if backbone and rescaling.features is not None:
+    if rescaling.features is not None and _reads_user_units(rescaling.features, live, backbone):
         models.assign(model, rescaling.features.to_internal(live))
         as_fresh, rescaling = as_trained, Rescaling(None, rescaling.units)
     if isinstance(likelihood, Gaussian):
