@@ -1,5 +1,6 @@
 """``StochasticNSHMC.step()`` against its peers, and a minibatch ``fit`` against an Adam loop."""
 
+import copy
 import functools
 import statistics
 import time
@@ -93,13 +94,15 @@ def test_epoch(benchmark, network, rows, sparsity):
     model = NETWORKS[network](dropout=0.0)
     options = {"sparsity": sparsity, "batch_size": BATCH_SIZE, "draws": 1, "progress": False}
     fit = functools.partial(sl.fit, model, data, "categorical", **options)
-    adam = functools.partial(train_adam, NETWORKS[network](dropout=0.0), data, epochs=2, lr=1e-3)
     our_times = []
+
+    def adam():  # from fresh weights, as fit starts: a network that is trained on runs slower
+        train_adam(copy.deepcopy(model), data, epochs=2, lr=1e-3)
 
     def before_each_round():
         our_times.append(seconds(lambda: fit(epochs=3)) - seconds(lambda: fit(epochs=1)))
 
     benchmark.group = f"two epochs of fit, sparsity={sparsity}: {network}"
-    benchmark.pedantic(adam, setup=before_each_round, rounds=3)
+    benchmark.pedantic(adam, setup=before_each_round, rounds=5)
     ours = statistics.median(our_times)
     benchmark.extra_info.update(contender="fused Adam loop", goal=1 / 1.1, ours=ours)

@@ -110,12 +110,12 @@ TABLES = {
         _read_colour,
         [
             Comparison("cnn_1", Budget(4), _MAIN),
-            Comparison("cnn_2", Budget(2, test_images=4000), _MAIN),
+            Comparison("cnn_2", Budget(1, test_images=4000), _MAIN),
         ],
     ),
     "table10": _fashion_table(
         "Fashion-MNIST, deep network",
-        Comparison("deep_cnn", Budget(1, 24000, 2000, curve_images=200, batch_size=32), _MAIN),
+        Comparison("deep_cnn", Budget(1, 16000, 2000, curve_images=200, batch_size=32), _MAIN),
     ),
     "ihl-adam": _fashion_table(
         "IHL-Adam's orders on Fashion-MNIST",

@@ -228,12 +228,12 @@ def test_trouble_is_named(digits, options, error, cause):
         fit(mlp(64, 10), digits[0], **options)
 
 
-def test_a_normalised_network_with_few_examples_gets_a_wider_slab():
+def test_a_normalised_network_with_few_examples_gets_a_wider_slab_and_less_noise():
     x, y = torch.randn(16, 40), torch.arange(16) % 2
 
-    def slab_scale(*middle):
+    def slab_and_coldness(*middle):
         post = fit(mlp(40, 2, *middle), (x, y), sparsity=0.9, epochs=5, draws=1)
-        return post.summary().settings["slab scale"]
+        return np.array([post.summary().settings["slab scale"], 1 / post.summary().temperature])
 
     # 268 weights are kept, for 16 examples.
-    assert slab_scale(nn.BatchNorm1d(64)) == pytest.approx(slab_scale() * 268 / 16)
+    assert slab_and_coldness(nn.BatchNorm1d(64)) == pytest.approx(slab_and_coldness() * 268 / 16)

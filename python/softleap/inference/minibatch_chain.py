@@ -25,9 +25,16 @@ _NOISE, _EPOCH, _BLOCK = range(3)  # what a seed is for
 
 
 def _clip(grads: list[Any], limits: Tensor | None) -> None:
-    if limits is not None:
+    if limits is None:
+        return
+    if not limits.is_cpu:  # reading a norm would wait for the device
         shares = (limits / torch.stack(torch._foreach_norm(grads))).clamp_max_(1)
         torch._foreach_mul_(grads, shares.unbind())
+        return
+    for grad, limit in zip(grads, limits.tolist(), strict=True):
+        values = grad.as_strided((grad.numel(),), (1,))  # autograd leaves no gaps
+        if (norm := math.sqrt(values.dot(values))) > limit:
+            grad.mul_(limit / norm)
 
 
 class Chain:

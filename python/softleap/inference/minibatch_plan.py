@@ -206,11 +206,10 @@ def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[f
     # Gaussian noise is inferred from the residuals, which only a warm run leaves at their size.
     warmth, tightest = (1, 0.8) if problem.noise is None else (3, 0.2)
     slab_scale = max(repeats**-0.5, tightest) * max(_growth(sparsity), 1)
-    if problem.batch_norms:
-        # Shrinking a normalised layer changes nothing but the relative size of its steps. With few
-        # examples to resist the prior, those would grow until the network learns nothing.
-        slab_scale *= max(kept / problem.size, 1)
-    return SPARSE_TEMPERATURE * warmth * repeats**1.5, slab_scale
+    # Shrinking a normalised layer changes nothing but the relative size of its steps and noise.
+    # With few examples to resist them, those would grow until the network learns nothing.
+    crowding = max(kept / problem.size, 1) if problem.batch_norms else 1
+    return SPARSE_TEMPERATURE * warmth * repeats**1.5 / crowding, slab_scale * crowding
 
 
 def make_plan(problem: Problem, options: Options) -> Plan:
