@@ -5,8 +5,12 @@
 
 namespace {
 
-typedef float Vec __attribute__((vector_size(32), aligned(4), may_alias));
+#ifdef __AVX512F__
+constexpr long kLanes = 16;
+#else
 constexpr long kLanes = 8;
+#endif
+typedef float Vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 Vec& at(float* place) { return *reinterpret_cast<Vec*>(place); }
 const Vec& at(const float* place) { return *reinterpret_cast<const Vec*>(place); }
@@ -36,7 +40,7 @@ void multiply_rows(Strided a, const float* b, float* c, long depth, long width, 
   }
 }
 
-// c = a b, or c += a b. The width is a multiple of 16.
+// c = a b, or c += a b. The width is a multiple of 32.
 template <int kRows = 6>
 void multiply(Strided a, const float* b, float* c, long rows, long depth, long width, bool adds) {
   for (; rows >= kRows; rows -= kRows, a.data += kRows * a.row, c += kRows * width) {
@@ -92,11 +96,14 @@ struct Images {
 
 // Transformed tiles: a (tiles, channels) matrix for each of the 36 positions.
 struct Planes {
+  struct alignas(64) Line {
+    float values[16];
+  };
   long stride;  // padded, or all planes would share their cache sets
-  std::vector<float> values;
+  std::vector<Line> lines;
 
-  explicit Planes(long channels) : stride(kTiles * channels + 16), values(kPlanes * stride) {}
-  float* operator[](long plane) { return values.data() + plane * stride; }
+  explicit Planes(long channels) : stride(kTiles * channels + 16), lines(kPlanes * stride / 16) {}
+  float* operator[](long plane) { return lines.data()->values + plane * stride; }
 };
 
 template <auto& kMatrix, int kSide>

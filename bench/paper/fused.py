@@ -43,7 +43,7 @@ class FusedNetwork(nn.Sequential):
 def _block(images: Tensor, convolution: nn.Conv2d, norm: Any, pools: bool) -> Tensor:
     """The convolution's bias cancels in BatchNorm, and shows only in the running mean."""
     filters = convolution.weight.permute(2, 3, 1, 0).flatten(0, 1)
-    if convolution.in_channels % 16:
+    if convolution.in_channels % 32:
         convolved = _Direct.apply(images, filters.contiguous())
     else:
         convolved = _Winograd.apply(images, torch.tensordot(_FILTER_TRANSFORM, filters, 1))

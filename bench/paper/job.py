@@ -12,7 +12,7 @@ from torch.optim.swa_utils import update_bn
 
 from bench.paper.data import Split, Splits
 
-CURVE_POINTS = 8
+CURVE_POINTS = 16
 _PREDICTION_BATCH = 128
 
 

@@ -18,7 +18,7 @@ class Budget:
     epochs: int
     train_images: int | None = None
     test_images: int | None = None
-    curve_images: int | None = 500
+    curve_images: int | None = 2000
     batch_size: int = 64
     seeds: int = 1
 
@@ -77,14 +77,14 @@ _ORDERS = [
     Row("adam, cosine", "adam", {"cosine": True}),
     Row("cost schedule, cosine", "ihl-adam", {"order": "cost", "cosine": True}),
 ]
-_CT_BUDGET = Budget(epochs=40, batch_size=16, seeds=2)
+_CT_BUDGET = Budget(epochs=40, batch_size=16, seeds=3)
 _CT_SIMPLE_BUDGET = Budget(epochs=20, train_images=1210, test_images=430, batch_size=16)
 
 TABLES = {
     "table5": Table(
         "Norms over λ on CT images",
         _read_grey,
-        [Comparison("cnn_1", Budget(8, curve_images=60, batch_size=16), _OVER_LAMBDA)],
+        [Comparison("cnn_1", Budget(20, curve_images=60, batch_size=16), _OVER_LAMBDA)],
     ),
     "table6": Table(
         "SARS-CoV-2 CT scans",
@@ -100,25 +100,22 @@ TABLES = {
         "Fashion-MNIST",
         Comparison(
             "cnn_1",
-            Budget(epochs=2, curve_images=2000),
+            Budget(epochs=4),
             rows_of(*(method for method in METHODS if method != "adam-implied-decay")),
         ),
-        Comparison("cnn_2", Budget(2, test_images=4000), _MAIN),
+        Comparison("cnn_2", Budget(10), _MAIN),
     ),
     "table9": Table(
         "CIFAR-10",
         _read_colour,
-        [
-            Comparison("cnn_1", Budget(4), _MAIN),
-            Comparison("cnn_2", Budget(1, test_images=4000), _MAIN),
-        ],
+        [Comparison("cnn_1", Budget(20), _MAIN), Comparison("cnn_2", Budget(8), _MAIN)],
     ),
     "table10": _fashion_table(
         "Fashion-MNIST, deep network",
-        Comparison("deep_cnn", Budget(1, 16000, 2000, curve_images=200, batch_size=32), _MAIN),
+        Comparison("deep_cnn", Budget(4, curve_images=1000), _MAIN),
     ),
     "ihl-adam": _fashion_table(
         "IHL-Adam's orders on Fashion-MNIST",
-        Comparison("mlp", Budget(6, curve_images=2000, batch_size=128, seeds=3), _ORDERS),
+        Comparison("mlp", Budget(6, batch_size=128, seeds=3), _ORDERS),
     ),
 }

@@ -17,7 +17,7 @@ SERIES = {
 # (lr, weight decay, end of the pruning ramp) that a rival tries at each point, with seed 0.
 _GRIDS = {
     "mlp": list(product((3e-3, 1e-2), (0.03, 0.1, 0.3), (0.6, 0.8))),
-    "cnn_1": [(1e-2, 0.1, 0.6), (2e-2, 0.1, 0.8)],
+    "cnn_1": [(1e-2, 0.1, 0.6), (2e-2, 0.1, 0.8), (1e-2, 0.3, 0.8)],
 }
 
 
