@@ -102,7 +102,7 @@ def test_a_stronger_penalty_gives_a_smaller_norm(stripes):
 
 
 def test_recording_the_curve_does_not_change_the_training(stripes, monkeypatch):
-    run = Run("cnn_1", "adam", 0, 2, 16)
+    run = Run("cnn_1", "adam", 0, 4, 16)
     watched = execute(run, stripes)
     monkeypatch.setattr(Monitor, "record", lambda *_: None)
     assert torch.equal(execute(run, stripes).probabilities, watched.probabilities)
