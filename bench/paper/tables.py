@@ -100,7 +100,7 @@ TABLES = {
         "Fashion-MNIST",
         Comparison(
             "cnn_1",
-            Budget(epochs=4),
+            Budget(epochs=3),
             rows_of(*(method for method in METHODS if method != "adam-implied-decay")),
         ),
         Comparison("cnn_2", Budget(10), _MAIN),
@@ -108,7 +108,7 @@ TABLES = {
     "table9": Table(
         "CIFAR-10",
         _read_colour,
-        [Comparison("cnn_1", Budget(20), _MAIN), Comparison("cnn_2", Budget(8), _MAIN)],
+        [Comparison("cnn_1", Budget(20), _MAIN), Comparison("cnn_2", Budget(5), _MAIN)],
     ),
     "table10": _fashion_table(
         "Fashion-MNIST, deep network",

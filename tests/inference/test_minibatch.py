@@ -228,6 +228,24 @@ def test_trouble_is_named(digits, options, error, cause):
         fit(mlp(64, 10), digits[0], **options)
 
 
+@pytest.mark.parametrize(
+    ("dropout", "options", "decay"),
+    [
+        (0, {}, 0.3),
+        (0, {"sparsity": 0.999}, 0.3 * (2 / (16 / 3)) ** 0.5),  # 2 weights for 16 examples
+        (0, {"epochs": 100}, 0.2),
+        (0, {"likelihood": "gaussian"}, 0.1),
+        (0.2, {}, 0.1),
+    ],
+)
+def test_only_a_classifier_with_nothing_else_to_curb_it_decays_much(dropout, options, decay):
+    x = torch.randn(16, 40)
+    y = x[:, :2] if "likelihood" in options else torch.arange(16) % 2
+    options = {"sparsity": 0.9, "epochs": 5, "draws": 1, **options}
+    post = fit(mlp(40, 2, nn.Dropout(dropout)), (x, y), **options)
+    assert post.summary().settings["prune decay"] == pytest.approx(decay)
+
+
 def test_a_normalised_network_with_few_examples_gets_a_wider_slab_and_less_noise():
     x, y = torch.randn(16, 40), torch.arange(16) % 2
 

@@ -35,6 +35,8 @@ def sample_minibatch(problem: Problem, options: Options) -> Run:
     }
     if plan.backbone_lrs:
         run.settings["least lr of trained layers"] = min(plan.backbone_lrs.values())
+    if plan.sparsity is not None:
+        run.settings["prune decay"] = plan.prune_decay
     if plan.slab_scale is not None:
         run.settings["slab scale"] = plan.slab_scale
     live = models.tensors_of(problem.model) if plan.chains > 1 else {}

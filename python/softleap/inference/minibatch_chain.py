@@ -58,6 +58,7 @@ class Chain:
             ramp=plan.ramp,
             prune_vectors=True,
             regrowth=plan.regrowth,
+            prune_decay=plan.prune_decay,
             process_group=False,
             backend=problem.backend,
         )

@@ -9,11 +9,13 @@ import math
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn.modules.dropout import _DropoutNd
 
+from softleap.inference.likelihoods import Bernoulli, Categorical
 from softleap.inference.problem import Problem
 from softleap.inference.run import Options
 from softleap.optim.pruning import weights_kept
-from softleap.optim.stochastic_nshmc import REGROWTH
+from softleap.optim.stochastic_nshmc import PRUNE_DECAY, REGROWTH
 from softleap.priors import SpikeSlab
 
 BATCH_SIZE, _SMALLEST_BATCH = 128, 16
@@ -34,6 +36,9 @@ _SAMPLING_LR = 0.3  # the same for a stationary chain
 _WEIGHT_JITTER = 1e-3
 _SAMPLING_HEAT = 0.2  # what gradient noise may add to the temperature, as a share of it
 SPARSE_TEMPERATURE = 0.003
+_WIDEST_SLAB = 3.0  # at 90% zeros
+_MOST_DECAY, _DECAY_EPOCHS = 0.3, 20  # the second limits decay times epochs
+_AMPLE_WEIGHTS = 1 / 3  # for each example: enough to overfit
 
 # Shares of the run.
 _RISE = 0.02
@@ -56,6 +61,7 @@ class Plan:
     slab_scale: float | None  # under sparsity, for a SpikeSlab that gives none
     fine_tunes: bool
     first_sigma: list[float] | None
+    prune_decay: float = PRUNE_DECAY
     # In place of lr, for the tensors that must keep what they have learned.
     backbone_lrs: dict[str, float] = field(default_factory=dict)
 
@@ -193,10 +199,14 @@ def _default_lr(problem: Problem, options: Options, start: _Start) -> float:
     return lr
 
 
+def _pruned_sizes(problem: Problem) -> list[int]:
+    return [s.value.numel() for s in problem.sampled if isinstance(s.prior, SpikeSlab)]
+
+
 def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[float, float]:
     """Temperature and slab scale. The more often each example is seen, the more the network
     could memorise it: so the run is warmer, and its prior tighter."""
-    sizes = [s.value.numel() for s in problem.sampled if isinstance(s.prior, SpikeSlab)]
+    sizes = _pruned_sizes(problem)
     if (kept := weights_kept(sum(sizes), sparsity)) < len(sizes):
         raise ValueError(
             f"sparsity={sparsity} leaves {kept} of the model's {sum(sizes)} weights, too few for "
@@ -205,11 +215,23 @@ def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[f
     repeats = min(max(epochs / LEAST_EPOCHS, 1), 20)
     # Gaussian noise is inferred from the residuals, which only a warm run leaves at their size.
     warmth, tightest = (1, 0.8) if problem.noise is None else (3, 0.2)
-    slab_scale = max(repeats**-0.5, tightest) * max(_growth(sparsity), 1)
+    slab_scale = max(_WIDEST_SLAB / repeats, tightest) * max(_growth(sparsity), 1)
     # Shrinking a normalised layer changes nothing but the relative size of its steps and noise.
     # With few examples to resist them, those would grow until the network learns nothing.
     crowding = max(kept / problem.size, 1) if problem.batch_norms else 1
     return SPARSE_TEMPERATURE * warmth * repeats**1.5 / crowding, slab_scale * crowding
+
+
+def _prune_decay(problem: Problem, sparsity: float, epochs: int, start: _Start) -> float:
+    """More decay keeps a fresh classifier from growing overconfident, if it has the weights to. It
+    would blunt a regression, and is too much on top of dropout or a long run's temperature."""
+    classifies = isinstance(problem.likelihood, Categorical | Bernoulli)
+    drops = any(isinstance(m, _DropoutNd) and m.p > 0 for m in problem.model.modules())
+    if not classifies or drops or start.trained or problem.backbone:
+        return PRUNE_DECAY
+    kept = weights_kept(sum(_pruned_sizes(problem)), sparsity)
+    capacity = min(kept / (_AMPLE_WEIGHTS * problem.size), 1)
+    return max(min(_MOST_DECAY * math.sqrt(capacity), _DECAY_EPOCHS / epochs), PRUNE_DECAY)
 
 
 def make_plan(problem: Problem, options: Options) -> Plan:
@@ -254,6 +276,7 @@ def make_plan(problem: Problem, options: Options) -> Plan:
         temperature=temperature,
         sparsity=sparsity,
         slab_scale=slab_scale if any(s.prior == SpikeSlab() for s in problem.sampled) else None,
+        prune_decay=_prune_decay(problem, sparsity or 0, epochs, start),
         fine_tunes=start.trained,
         first_sigma=start.sigma,
         backbone_lrs=backbone_lrs,

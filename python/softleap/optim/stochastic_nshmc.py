@@ -25,7 +25,7 @@ from softleap.priors import Laplace, Prior
 # The only steps that wait for the device.
 PRUNE_EVERY = 16
 REDRAW_EVERY = 32
-REGROWTH = 0.5
+REGROWTH, PRUNE_DECAY = 0.5, 0.1
 _SLACK = 0.02  # of the count of kept weights, between calls of prune()
 _STATE = ("step", "momentum", "grad_rms")
 _LATENT_STATE = (*_STATE, "latent")
@@ -75,7 +75,7 @@ class StochasticNSHMC(KernelOptimizer):
         ramp: tuple[int, int] | None = None,
         prune_vectors: bool = False,
         regrowth: float = REGROWTH,
-        prune_decay: float = 0.1,
+        prune_decay: float = PRUNE_DECAY,
         max_heat: float | None = None,
         hyper_scale: float | None = None,
         process_group: Ranks = None,
