@@ -76,5 +76,5 @@ def draw(path: Path) -> None:
         axes.set_xticks([10, 5, 2, 1], ["90%", "95%", "98%", "99%"])
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-    figure.axes[0].legend(frameon=False, loc="lower left")
+    figure.axes[0].legend(frameon=False, loc="lower left", fontsize="small")
     figure.savefig(path, dpi=110)
