@@ -40,7 +40,8 @@ std::optional<std::vector<double>> run_flat(int rule, const py::tuple& buffers,
       !read_flat_row(kernel, buffers, segment)) {
     return std::nullopt;
   }
-  segment.settings = settings.data();
+  const double none = 0;  // a rule with no settings still binds a reference to them
+  segment.settings = settings.empty() ? &none : settings.data();
   segment.step = step;
   set_keys(segment, stream_of(seed, kernel.name), 0, key);
   std::vector<double> sums(kernel.sums);
