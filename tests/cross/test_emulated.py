@@ -61,7 +61,11 @@ def test_parity(case, dtype, native_is_emulated):
 def test_the_extension_runs_on_a_processor_without_avx():
     script = Path(__file__).with_name("every_rule.py")
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, script]
-    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
+    # NumPy's BLAS would crash first if the caller's settings force a newer processor on it.
+    environment = os.environ | {
+        "PYTHONPATH": str(script.parents[1]),
+        "OPENBLAS_CORETYPE": "Nehalem",
+    }
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split() == ["baseline"]
