@@ -51,9 +51,7 @@ class _Recorder:
         self._held = self._stored = self._seen = 0
         self._stride = math.ceil(total / _TRACE_POINTS)
         self._sparse = [isinstance(s.prior, SpikeSlab) for s in problem.sampled]
-        self._sparse_size = sum(
-            s.value.numel() for s in problem.sampled if isinstance(s.prior, SpikeSlab)
-        )
+        self._sparse_size = sum(problem.sparse_sizes)
         self._traces: dict[str, list[Array]] = {}
         self._accepted, self._divergent = np.zeros((2, len(weights[0])), dtype=np.int64)
 

@@ -199,14 +199,10 @@ def _default_lr(problem: Problem, options: Options, start: _Start) -> float:
     return lr
 
 
-def _pruned_sizes(problem: Problem) -> list[int]:
-    return [s.value.numel() for s in problem.sampled if isinstance(s.prior, SpikeSlab)]
-
-
 def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[float, float]:
     """Temperature and slab scale. The more often each example is seen, the more the network
     could memorise it: so the run is warmer, and its prior tighter."""
-    sizes = _pruned_sizes(problem)
+    sizes = problem.sparse_sizes
     if (kept := weights_kept(sum(sizes), sparsity)) < len(sizes):
         raise ValueError(
             f"sparsity={sparsity} leaves {kept} of the model's {sum(sizes)} weights, too few for "
@@ -222,14 +218,15 @@ def _sparse_posterior(problem: Problem, sparsity: float, epochs: int) -> tuple[f
     return SPARSE_TEMPERATURE * warmth * repeats**1.5 / crowding, slab_scale * crowding
 
 
-def _prune_decay(problem: Problem, sparsity: float, epochs: int, start: _Start) -> float:
+def _prune_decay(problem: Problem, sparsity: float | None, epochs: int, start: _Start) -> float:
     """More decay keeps a fresh classifier from growing overconfident, if it has the weights to. It
     would blunt a regression, and is too much on top of dropout or a long run's temperature."""
-    classifies = isinstance(problem.likelihood, Categorical | Bernoulli)
-    drops = any(isinstance(m, _DropoutNd) and m.p > 0 for m in problem.model.modules())
-    if not classifies or drops or start.trained or problem.backbone:
+    if sparsity is None or not isinstance(problem.likelihood, Categorical | Bernoulli):
         return PRUNE_DECAY
-    kept = weights_kept(sum(_pruned_sizes(problem)), sparsity)
+    drops = any(isinstance(m, _DropoutNd) and m.p > 0 for m in problem.model.modules())
+    if drops or start.trained or problem.backbone:
+        return PRUNE_DECAY
+    kept = weights_kept(sum(problem.sparse_sizes), sparsity)
     capacity = min(kept / (_AMPLE_WEIGHTS * problem.size), 1)
     return max(min(_MOST_DECAY * math.sqrt(capacity), _DECAY_EPOCHS / epochs), PRUNE_DECAY)
 
@@ -276,7 +273,7 @@ def make_plan(problem: Problem, options: Options) -> Plan:
         temperature=temperature,
         sparsity=sparsity,
         slab_scale=slab_scale if any(s.prior == SpikeSlab() for s in problem.sampled) else None,
-        prune_decay=_prune_decay(problem, sparsity or 0, epochs, start),
+        prune_decay=_prune_decay(problem, sparsity, epochs, start),
         fine_tunes=start.trained,
         first_sigma=start.sigma,
         backbone_lrs=backbone_lrs,

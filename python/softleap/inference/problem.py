@@ -237,6 +237,11 @@ class Problem:
         return digest([*tensors, torch.tensor(list("".join(parts).encode()))])
 
     @property
+    def sparse_sizes(self) -> list[int]:
+        """The sizes of the tensors that can hold exact zeros."""
+        return [s.value.numel() for s in self.sampled if isinstance(s.prior, SpikeSlab)]
+
+    @property
     def slots(self) -> dict[str, Slot]:
         slots = {
             s.name: Slot(tuple(s.value.shape), isinstance(s.prior, SpikeSlab)) for s in self.sampled
