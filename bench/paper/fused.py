@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from bench.native import build
 
-FUSED_HELP = "train the CNNs with one-thread layers that are twice as fast as torch's on one core"
+FUSED_HELP = "train the CNNs with one-thread layers that are faster than torch's on one core"
 
 # Lavin and Gray's filter transform for F(4, 3), along both axes.
 _ONE_AXIS = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
