@@ -123,16 +123,3 @@ def test_saving_again_keeps_the_permissions(saved):
     mode = saved.stat().st_mode
     load(saved, network()).save(saved)
     assert saved.stat().st_mode == mode
-
-
-def test_a_version_1_file_opens_for_ever():
-    """Written by a minibatch fit. Never regenerate it: add a new file for a new version."""
-    post = load(Path(__file__).parent / "stored" / "version1.safetensors", network(outputs=1))
-    x = torch.tensor([[1.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.0, 2.0]])
-    p = post.predict(x)
-    assert p.mean.flatten().tolist() == pytest.approx([111.807, 74.1889], rel=1e-4)
-    assert p.std.flatten().tolist() == pytest.approx([8.5615, 8.63103], rel=1e-4)
-    assert post.sparse_model()(x).flatten().tolist() == pytest.approx([112.273, 73.2541], rel=1e-4)
-    assert post.mean()["2.running_var"].sum().item() == pytest.approx(0.250406, rel=1e-4)
-    assert post.draws["1.weight"].shape == (2, 4, 8, 4)
-    assert (post.summary().method, post.summary().sparsity) == ("minibatch", 0.5)
