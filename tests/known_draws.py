@@ -4,10 +4,10 @@ import copy
 
 import torch
 
-from softleap.inference.finish import finish
-from softleap.inference.posterior import Posterior
-from softleap.inference.problem import Problem
-from softleap.inference.run import Run
+from softleap.fitting.finish import finish
+from softleap.fitting.problem import Problem
+from softleap.fitting.run import Run
+from softleap.posterior.posterior import Posterior
 from softleap.priors import SpikeSlab
 
 

@@ -4,11 +4,14 @@
 import torch  # noqa: F401
 
 from softleap import kernels
-from softleap.inference import Posterior, Prediction, SamplingWarning, fit, load
+from softleap.fitting.front import fit
 from softleap.optim.ihl_adam import IHLAdam
 from softleap.optim.nshmc import NSHMC
 from softleap.optim.order import CostOrder, StagedOrder
 from softleap.optim.stochastic_nshmc import StochasticNSHMC
+from softleap.posterior.diagnostics import SamplingWarning
+from softleap.posterior.posterior import Posterior, load
+from softleap.posterior.prediction import Prediction
 from softleap.priors import DoublePareto, Flat, Laplace, Normal, SpikeSlab
 
 __version__ = "0.1.0"

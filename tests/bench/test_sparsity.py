@@ -11,7 +11,7 @@ from bench.sparsity import __main__ as command
 from bench.sparsity import experiment, runs
 from bench.sparsity.rivals import train_adam
 
-pytestmark = pytest.mark.filterwarnings("ignore::softleap.inference.diagnostics.SamplingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
 
 IMAGES = torch.randn(256, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 DATA = Split(IMAGES, IMAGES.flatten(1)[:, :3].argmax(1))

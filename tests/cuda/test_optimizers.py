@@ -81,7 +81,7 @@ def test_resuming_on_the_gpu_gives_the_same_bits(gpu, name, backend):
     torch.testing.assert_close(resumed.run(3), steady.run(3), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore::softleap.inference.diagnostics.SamplingWarning")
+@pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
 @pytest.mark.parametrize("backend", ["native", "auto"])
 @pytest.mark.parametrize(
     "options",

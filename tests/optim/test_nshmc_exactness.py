@@ -16,7 +16,7 @@ from oracles import (
     lasso_gibbs,
     spike_slab_gibbs,
 )
-from softleap.optim import transition
+from softleap.mcmc import transition
 
 X, Y = diabetes()
 NOISE = 0.5**0.5

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from softleap.kernels import launch, rules
 from softleap.kernels.force import Force, dead_zone, force_of
+from softleap.mcmc.hyperparameters import Hyperparameters, fan_in_scale
 from softleap.optim.base import Group
-from softleap.optim.hyperparameters import Hyperparameters, fan_in_scale
 from softleap.optim.row_sums import real_size, row_sums
 from softleap.priors import Prior, SpikeSlab, as_prior
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from softleap.kernels import rules
 from softleap.kernels.rows import admit, require_readable
+from softleap.mcmc.geometry import STATE_KEYS, Block
+from softleap.mcmc.hyperparameters import fan_in_scale
+from softleap.mcmc.transition import Chains, Outcome, Settings
+from softleap.mcmc.warmup import Tuning
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
 from softleap.optim.closure import ClosureTarget
-from softleap.optim.geometry import STATE_KEYS, Block
-from softleap.optim.hyperparameters import fan_in_scale
 from softleap.optim.ranks import Ranks, own_seed, share_seed
-from softleap.optim.transition import Chains, Outcome, Settings
-from softleap.optim.warmup import Tuning
 from softleap.priors import Flat, Laplace, Prior, as_prior
 
 # A trajectory moves all groups at once, so they must agree on these.

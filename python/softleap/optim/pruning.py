@@ -11,7 +11,7 @@ from torch import Tensor
 
 from softleap.kernels import launch, rules
 from softleap.kernels.stochastic import LATENT_TOLERANCE
-from softleap.optim.hyperparameters import Array
+from softleap.mcmc.hyperparameters import Array
 from softleap.optim.row_sums import real_size, row_sums
 
 _RESERVED_SHARE = 0.1  # of the kept weights, dealt out to the layers by size

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from softleap.kernels import launch
 from softleap.kernels.rules import Rule
-from softleap.optim.hyperparameters import Array
+from softleap.mcmc.hyperparameters import Array
 
 
 def real_size(tensor: Tensor) -> int:

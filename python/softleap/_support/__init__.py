@@ -1,0 +1,1 @@
+"""Memory, files and seeding, and the one module that touches torch's private names."""

@@ -1,0 +1,1 @@
+"""Every form of data, as batches."""

@@ -1,0 +1,1 @@
+"""The exact sampler, as ``fit`` runs it."""

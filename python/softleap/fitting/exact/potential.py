@@ -1,0 +1,157 @@
+"""The negative log likelihood of all the data and its gradient, for several chains at once."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softleap.fitting.exact.layout import FastLayers, StridedSoftmax
+from softleap.fitting.exact.replay import Recording
+from softleap.fitting.problem import Problem
+from softleap.mcmc.hyperparameters import Array
+
+# Past this size of all chains' activations, arithmetic outweighs what a replay saves.
+_REPLAY_BYTES = {"cpu": 8 << 20}
+_ACCELERATOR_REPLAY_BYTES = 256 << 20
+
+
+class Potential:
+    """Runs the model for one chain and one chunk after another: any model, any size of data.
+
+    ``weights`` have a leading chain dimension. The terms are each column's squared errors for the
+    Gaussian likelihood, so that its noise can be redrawn from them, and otherwise the one loss.
+    """
+
+    name = "one after another"
+    grad_scale = 1.0
+
+    def __init__(self, problem: Problem, weights: list[Tensor]) -> None:
+        self.problem, self.weights = problem, weights
+        columns = 1 if problem.noise is None else len(problem.noise)
+        self.term_weights: Array = np.ones((len(weights[0]), columns))
+        self._seeds = weights[0].new_ones(self.term_weights.shape)  # of the backward pass
+        self._terms = torch.zeros_like(self._seeds, dtype=torch.float64)
+        self._grads = [torch.zeros_like(weight) for weight in weights]
+        self._has_run = False
+        if problem.noise is not None:
+            self.set_noise(problem.noise.double().cpu().numpy())
+
+    def set_noise(self, sigma: Array) -> None:
+        self.term_weights[...] = 0.5 / sigma**2
+        self._seeds.copy_(torch.from_numpy(self.term_weights), non_blocking=True)
+
+    def evaluate(self) -> tuple[Tensor, list[Tensor]]:
+        params: list[Tensor] = [sampled.value for sampled in self.problem.sampled]
+        torch._foreach_zero_([self._terms, *self._grads])
+        for inputs, targets in self.problem.chunks():
+            for chain, seeds in enumerate(self._seeds):
+                with torch.no_grad():
+                    torch._foreach_copy_(params, [weight[chain] for weight in self.weights])
+                # Such data are read afresh because the model may write to its inputs.
+                given = inputs if self.problem.resident else [x.clone() for x in inputs]
+                try:
+                    terms = self._terms_of(self.problem.model(*given), targets)
+                except (ValueError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                    if not self._has_run:
+                        raise
+                    # torch.distributions raises where a diverging trajectory would get NaN.
+                    self._terms[chain] = torch.nan
+                    continue
+                grads = torch.autograd.grad(terms, params, seeds, allow_unused=True)
+                self._terms[chain] += terms.detach()
+                for total, grad in zip(self._grads, grads, strict=True):
+                    if grad is not None:
+                        total[chain].add_(grad)
+        self._has_run = True
+        return self._terms, self._grads
+
+    def gradient(self) -> list[Tensor]:
+        return self.evaluate()[1]
+
+    def _terms_of(self, output: Any, targets: Tensor) -> Tensor:
+        if self.problem.noise is None:
+            return self.problem.nll(output, targets).reshape(1)
+        return self.problem.squared_errors(output, targets)
+
+
+class ReplayedPotential(Potential):
+    """All chains in one batch through ``vmap``, recorded once and then replayed."""
+
+    name = "batched"
+
+    def __init__(
+        self, problem: Problem, weights: list[Tensor], layers: AbstractContextManager[Any]
+    ) -> None:
+        super().__init__(problem, weights)
+
+        def one_chain(values: Sequence[Tensor]) -> Tensor:
+            first, *others = (
+                self._terms_of(problem.forward(values, inputs), targets)
+                for inputs, targets in problem.chunks()
+            )
+            return sum(others, first)
+
+        varying = [*weights, self._seeds] if problem.infers_noise else weights
+        with Recording(varying) as recording, StridedSoftmax():  # type: ignore[no-untyped-call]
+            leaves = [weight.detach().requires_grad_() for weight in weights]
+            with layers:
+                terms = torch.vmap(one_chain)(leaves)
+            grads = torch.autograd.grad(terms, leaves, self._seeds, materialize_grads=True)
+            self._terms, self._grads = terms.detach(), [grad.contiguous() for grad in grads]
+        self._for_gradient = recording.program(self._grads)
+        self._for_both = recording.program([self._terms, *self._grads])
+
+    def evaluate(self) -> tuple[Tensor, list[Tensor]]:
+        for call in self._for_both:
+            call()
+        return self._terms, self._grads
+
+    def gradient(self) -> list[Tensor]:
+        for call in self._for_gradient:
+            call()
+        return self._grads
+
+
+def _agree(replayed: Potential, plain: Potential) -> bool:
+    """Compared away from the weights of the recording, which anything would reproduce."""
+    generator = torch.Generator(plain.problem.device).manual_seed(0)
+    saved = [weight.clone() for weight in plain.weights]
+    try:
+        for weight in plain.weights:
+            factors = torch.empty_like(weight).uniform_(0.5, 1.5, generator=generator)
+            weight.mul_(factors).add_(factors, alpha=0.01)
+        (terms, grads), (true_terms, true_grads) = replayed.evaluate(), plain.evaluate()
+    finally:
+        torch._foreach_copy_(plain.weights, saved)
+    tolerance = torch.finfo(terms.dtype).eps ** 0.5
+    error = torch.stack([(a - b).abs().max() for a, b in zip(grads, true_grads, strict=True)]).max()
+    largest = torch.stack([grad.abs().max() for grad in true_grads]).max()
+    same_terms = torch.allclose(terms.double(), true_terms, rtol=tolerance, atol=tolerance)
+    return same_terms and bool(error <= tolerance * largest)
+
+
+def fastest_potential(problem: Problem, weights: list[Tensor]) -> Potential:
+    """Chosen by size, never by a timing, so that a seed always gives the same draws."""
+    plain = Potential(problem, weights)
+    plain.evaluate()  # the model's own errors surface here, and not as a failure to batch
+    limit = _REPLAY_BYTES.get(problem.device.type, _ACCELERATOR_REPLAY_BYTES)
+    if not problem.resident or len(weights[0]) * problem.size * problem.row_bytes > limit:
+        return plain
+    # A model that calls view() on a linear layer's output needs torch's own layout.
+    for layers in (FastLayers(), nullcontext()):
+        try:
+            with warnings.catch_warnings():
+                # vmap's loop over an operator that it cannot batch is slower than ours.
+                warnings.filterwarnings("error", "There is a performance drop")
+                replayed = ReplayedPotential(problem, weights, layers)
+            if _agree(replayed, plain):
+                return replayed
+        except Exception:  # whatever it is, the model is known to run without vmap
+            continue
+    return plain

@@ -1,0 +1,1 @@
+"""The minibatch sampler, as ``fit`` runs it."""

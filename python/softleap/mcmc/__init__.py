@@ -1,0 +1,1 @@
+"""The exact sampler's transition, its warm-up, and Gibbs steps for hyperparameters."""

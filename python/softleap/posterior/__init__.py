@@ -1,0 +1,1 @@
+"""Draws, and all that is computed from them."""

@@ -1,0 +1,132 @@
+"""Whether the chains can be trusted.
+
+R-hat and the effective sample size are taken of predictions. Those of weights mean nothing in a
+network, whose chains agree on the function but order and scale their units differently.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softleap.posterior.record import Record, describe_draws
+
+MIN_DRAWS = 8
+_RHAT_LIMIT = 1.05
+_ESS_LIMIT = 100
+_MINIBATCH_ESS_LIMIT = 20
+_DIVERGENT_SHARE = 0.01
+_LOW_ACCEPTANCE = 0.2
+
+
+class SamplingWarning(UserWarning):
+    """The draws may not represent the posterior."""
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """The worst and the median over the monitored predictions; NaN with too few draws."""
+
+    rhat: float = math.nan
+    median_rhat: float = math.nan
+    ess: float = math.nan
+    median_ess: float = math.nan
+
+
+def _varying(predictions: Tensor) -> Tensor:
+    """``(values, chains, draws)``, without values that no draw changes."""
+    values = predictions.double().permute(2, 0, 1)
+    low, high = values.flatten(1).aminmax(dim=1)
+    return values[(high > low) & (high - low).isfinite()]
+
+
+def _halves(values: Tensor) -> Tensor:
+    half = values.shape[2] // 2
+    return torch.cat([values[..., :half], values[..., -half:]], 1)
+
+
+def convergence(predictions: Tensor) -> Convergence:
+    """Rank-normalised split R-hat and bulk ESS (Vehtari and others, 2021)."""
+    values = _varying(predictions)
+    if not len(values) or values.shape[2] < MIN_DRAWS:
+        return Convergence()
+    from arviz_stats.base.array import array_stats
+
+    with np.errstate(all="ignore"):  # a stuck chain has no variance
+        # ArviZ wants two chains, so a lone one is compared with itself in quarters.
+        rhat = array_stats.rhat((values if values.shape[1] > 1 else _halves(values)).numpy())
+        ess = array_stats.ess(values.numpy())
+    rhat = np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)
+    return Convergence(*map(float, (rhat.max(), np.median(rhat), ess.min(), np.median(ess))))
+
+
+def plainly_mixed(predictions: Tensor) -> bool:
+    """A test well inside the limits that spares a healthy fit the import of ArviZ (over 1 s)."""
+    values = _varying(predictions)
+    if values.shape[2] < 200:
+        return False
+    pieces = _halves(_halves(_halves(values)))
+    between = pieces.mean(2).var(1) / pieces.var(2).mean(1)  # about pieces / ESS
+    spreads = _halves(values).std(2)
+    alike = spreads.amax(1) < 1.5 * spreads.amin(1)
+    return bool(((between < min(pieces.shape[1] / (2 * _ESS_LIMIT), 0.05)) & alike).all())
+
+
+def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
+    chains, draws, _ = predictions.shape
+    who = "The chains disagree" if chains > 1 else "The chain drifts"
+    if record.method == "minibatch":
+        # A cold run keeps its draws to average them, and does not claim to have explored.
+        judged = record.temperature >= 1 and draws >= MIN_DRAWS
+        if judged and (ess := convergence(predictions).median_ess) < _MINIBATCH_ESS_LIMIT:
+            return [
+                f"The {chains * draws} draws are worth about {ess:.0f} independent ones. Their "
+                "mean prediction is usable, but their spread may understate the uncertainty. More "
+                'epochs, or method="exact", would explore further.'
+            ]
+        return []
+    if draws < MIN_DRAWS:
+        return [f"With {draws} draws per chain there is no telling whether the chains have mixed."]
+    if plainly_mixed(predictions):
+        return []
+    found = convergence(predictions)
+    if found.rhat > _RHAT_LIMIT:
+        return [
+            f"{who}: R-hat of the predictions reaches {found.rhat:.2f}, and should be under "
+            f"{_RHAT_LIMIT}. The intervals cannot be trusted. Ask for more draws, or use a "
+            "smaller model or a tighter prior."
+        ]
+    if found.ess < _ESS_LIMIT:
+        return [
+            f"The {chains * draws} draws are worth as few as {found.ess:.0f} independent ones, "
+            "so the intervals are rough. Ask for more draws."
+        ]
+    return []
+
+
+def trouble(record: Record, predictions: Tensor) -> list[str]:
+    """What is wrong, in plain words."""
+    chains, draws, _ = predictions.shape
+    messages = list(record.warnings)
+    if record.interrupted:
+        messages.append(f"The fit was interrupted: it kept {describe_draws(chains, draws)}.")
+    if not predictions.isfinite().all():
+        messages.append("Some draws predict NaN or infinity, so the posterior cannot be used.")
+    stuck = [chain for chain, rate in enumerate(record.acceptance or []) if rate < _LOW_ACCEPTANCE]
+    if stuck:
+        messages.append(
+            f"Chains {stuck} accepted under {_LOW_ACCEPTANCE:.0%} of their proposals, so they "
+            "have barely moved. Inputs of very different sizes, or a likelihood with jumps, "
+            "are the usual causes."
+        )
+    divergent = sum(record.divergences or [])
+    if divergent > _DIVERGENT_SHARE * chains * draws:
+        messages.append(
+            f"{divergent} transitions diverged, so the chains may have missed a narrow part of "
+            "the posterior. Standardise the inputs, or fix the prior's scale."
+        )
+    return messages + _mixing_trouble(record, predictions)

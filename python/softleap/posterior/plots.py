@@ -1,0 +1,95 @@
+"""Traces, zeros per layer and a reliability diagram."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from softleap.posterior.record import Monitors, describe_draws
+from softleap.posterior.summary import Summary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MAX_LAYERS = 24
+
+
+def new_figure(shown: bool) -> Figure:
+    """Only a figure to be shown goes through pyplot, which keeps it alive and picks a GUI."""
+    if shown:
+        from matplotlib import pyplot
+
+        return pyplot.figure()
+    from matplotlib.figure import Figure
+
+    return Figure()
+
+
+def _trace(axes: Axes, values: Tensor, title: str, unit: str) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    for chain, line in enumerate(values.cpu()):
+        marker = "." if len(line) < 40 else None
+        axes.plot(line, linewidth=0.8, alpha=0.8, marker=marker, label=f"chain {chain}")
+    axes.set(title=title, xlabel=unit)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def _loss_trace(axes: Axes, nll: Tensor) -> None:
+    _trace(axes, nll, "Training NLL", "recorded step")
+    if nll.numel() and nll.min() > 0 and nll.max() > 10 * nll.min():
+        axes.set_yscale("log")
+    if 1 < len(nll) <= 8:
+        axes.legend(fontsize="small", ncols=2)
+
+
+def _zeros(axes: Axes, summary: Summary) -> None:
+    names = [name for name, share in summary.zeros.items() if share > 0] or list(summary.zeros)
+    largest = sorted(names, key=summary.sizes.__getitem__)[-_MAX_LAYERS:]
+    shown = [name for name in names if name in largest]
+    bars = axes.barh(shown, [100 * summary.zeros[name] for name in shown], height=0.6)
+    axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="small")
+    part = "" if shown == names else f" (largest {len(shown)})"
+    axes.set(title=f"Zeros per layer{part}", xlabel="% of weights exactly zero", xlim=(0, 112))
+    axes.tick_params(axis="y", labelsize="small")
+    margin = 0.5 + max(4 - len(shown), 0) / 2  # a lone bar would fill the panel
+    axes.set_ylim(len(shown) - 1 + margin, -margin)
+
+
+def _reliability(axes: Axes, table: Tensor, regression: bool, data_name: str) -> None:
+    axes.set_title(f"Reliability on {data_name}")
+    if not len(table):
+        axes.text(0.5, 0.5, "not defined for a callable likelihood", ha="center")
+        axes.set_axis_off()
+        return
+    claimed, observed, counts = table.T
+    axes.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1, label="ideal")
+    label = "observed" if regression else "observed (area: examples)"
+    areas = 30 if regression else 8 + 300 * counts / counts.sum()
+    axes.scatter(claimed, observed, areas, alpha=0.8, label=label, clip_on=False, zorder=3)
+    labels = ("interval level", "coverage") if regression else ("confidence", "accuracy")
+    axes.set(xlabel=labels[0], ylabel=labels[1], xlim=(0, 1.03), ylim=(-0.03, 1.03))
+    axes.legend(fontsize="small", loc="lower right", markerscale=0.5)
+
+
+def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_name: str) -> None:
+    figure.set_size_inches(10, 7)
+    figure.set_layout_engine("constrained")
+    kind = "Exact" if summary.method == "exact" else "Minibatch (approximate)"
+    figure.suptitle(
+        f"{kind} posterior at temperature {summary.temperature:g}: "
+        f"{describe_draws(summary.chains, summary.draws)}"
+    )
+    (loss, prediction), (zeros, reliability) = figure.subplots(2, 2)
+    _loss_trace(loss, monitors.traces.get("nll", torch.empty(0, 0)))
+    worst = monitors.predictions.var((0, 1), correction=0).nan_to_num().argmax()
+    _trace(
+        prediction, monitors.predictions[..., worst], "Least certain monitored prediction", "draw"
+    )
+    is_categorical = summary.likelihood == "categorical"
+    prediction.set_ylabel("log-probability of its label" if is_categorical else "output")
+    _zeros(zeros, summary)
+    _reliability(reliability, monitors.reliability, summary.likelihood == "gaussian", data_name)

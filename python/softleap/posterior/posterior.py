@@ -1,0 +1,226 @@
+"""What ``fit`` returns."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from softleap._support import memory
+from softleap.data.sources import open_source
+from softleap.model import models
+from softleap.model.likelihoods import Loss
+from softleap.posterior import diagnostics, estimates, metrics, plots, prediction, storage
+from softleap.posterior.record import describe_draws
+from softleap.posterior.store import NOISE
+from softleap.posterior.summary import Summary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Draws(Mapping[str, Tensor]):
+    """Parameter name to ``(chains, draws, *shape)`` on the CPU. Each look-up makes a new tensor."""
+
+    def __init__(self, contents: storage.Contents) -> None:
+        self._store = contents.ensemble.store
+        model = contents.ensemble.model
+        self._parameters = dict(model.named_parameters())
+        self._first_names = models.first_names(model)
+        self._names = list({**self._parameters, **dict.fromkeys(contents.ensemble.names)})
+
+    def __getitem__(self, name: str) -> Tensor:
+        name = self._first_names.get(name, name)
+        if name not in self._names:
+            raise KeyError(f"{name!r} is not among {self._names}")
+        if name in self._store.slots:
+            return self._store.whole(name)
+        frozen = self._parameters[name].detach().to("cpu", copy=True)
+        return frozen.expand(len(self._store.counts), self._store.capacity, *frozen.shape)
+
+    def __contains__(self, name: object) -> bool:
+        return self._first_names.get(str(name), name) in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"Draws({self._names})"
+
+
+class Posterior:
+    """Draws of a model's weights. Get one from ``fit`` or ``load``.
+
+    Predictions pool all chains. Weights are summarised within one chain, by default the one that
+    fits the training data best, because the chains of a network sit in different symmetric modes.
+    """
+
+    def __init__(self, contents: storage.Contents) -> None:
+        self._contents = contents
+        self._ensemble, self._record = contents.ensemble, contents.record
+        self._store = contents.ensemble.store
+        self.draws = Draws(contents)
+
+    @property
+    def best_chain(self) -> int:
+        return self._record.best_chain
+
+    @property
+    def noise(self) -> Tensor | None:
+        """The Gaussian sigma: ``(chains, draws)``, then the target columns if several."""
+        return self._store.whole(NOISE).squeeze(2) if NOISE in self._store.slots else None
+
+    def predict(self, x: Any) -> prediction.Prediction:
+        """The predictive distribution at inputs in any form that ``fit`` takes."""
+        return prediction.predict(
+            self._ensemble, self._contents.likelihood, open_source(x, keep=False)
+        )
+
+    def outputs(self, x: Any) -> Any:
+        """The model's own output at every draw, as ``(chains, draws, examples, ...)``."""
+        return self._ensemble.outputs(open_source(x, keep=False))
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """Accuracy, nll, ece, brier, sensitivity and specificity; or rmse, nll and coverage."""
+        return self._evaluate(data).metrics
+
+    def _evaluate(self, data: Any) -> metrics.Evaluation:
+        source = open_source(data, keep=False)
+        return metrics.evaluate(self._ensemble, self._contents.likelihood, source)
+
+    def _chain(self, chain: int | None) -> int:
+        chains = len(self._store.counts)
+        if chain is not None and not -chains <= operator.index(chain) < chains:
+            raise IndexError(f"there is no chain {chain}: the posterior has {chains}")
+        return self.best_chain if chain is None else chain % chains
+
+    def mean(self, chain: int | None = None) -> dict[str, Tensor]:
+        """The MMSE estimate, as a whole state dict with BatchNorm statistics of its own."""
+        chain = self._chain(chain)
+        statistics = self._contents.mean_statistics
+        values = {
+            name: statistics.get(name, chain)[0]
+            if name in statistics.slots
+            else estimates.moments(self._store, name, chain).mean
+            for name in self._ensemble.names
+        }
+        return self._ensemble.module(values).state_dict()
+
+    def _by_parameter(self, sampled: Mapping[str, Tensor], frozen: Any) -> dict[str, Tensor]:
+        return {
+            name: sampled[name].to(p.device) if name in sampled else frozen(p.detach()).to(p.dtype)
+            for name, p in self._ensemble.model.named_parameters()
+        }
+
+    def std(self, chain: int | None = None) -> dict[str, Tensor]:
+        """The standard deviation of each weight."""
+        chain = self._chain(chain)
+        spreads = {
+            name: estimates.moments(self._store, name, chain).variance.sqrt()
+            for name in self._record.priors
+        }
+        return self._by_parameter(spreads, torch.zeros_like)
+
+    def inclusion(self, chain: int | None = None) -> dict[str, Tensor]:
+        """The share of draws in which each weight is not zero."""
+        chain = self._chain(chain)
+        shares = {n: estimates.inclusion(self._store, n, chain) for n in self._record.priors}
+        return self._by_parameter(shares, Tensor.bool)
+
+    def sparse_model(self, chain: int | None = None) -> nn.Module:
+        """A copy of the model with exact zeros, in evaluation mode. It runs without softleap."""
+        pruned = self._contents.pruned
+        if pruned is None:
+            raise ValueError(
+                "this posterior's priors give no exact zeros: pass sparsity=0.9 or "
+                "prior=SpikeSlab() to fit. For a dense model, load_state_dict(posterior.mean())"
+            )
+        chain = self._chain(chain)
+        return self._ensemble.module({n: pruned.get(n, chain)[0] for n in self._ensemble.names})
+
+    @cached_property
+    def _convergence(self) -> diagnostics.Convergence:
+        return diagnostics.convergence(self._contents.monitors.predictions)
+
+    def summary(self) -> Summary:
+        """How the draws were made, and whether they can be trusted."""
+        record, store = self._record, self._store
+        noise = store.whole(NOISE).mean((0, 1)).tolist() if NOISE in store.slots else None
+        return Summary(
+            method=record.method,
+            likelihood=self._contents.likelihood.name,
+            temperature=record.temperature,
+            sparsity=record.sparsity,
+            examples=record.examples,
+            chains=len(store.counts),
+            draws=store.capacity,
+            best_chain=record.best_chain,
+            acceptance=record.acceptance,
+            divergences=record.divergences,
+            convergence=self._convergence,
+            noise=noise,
+            sizes={name: store.slots[name].size for name in record.priors},
+            zeros={name: store.zero_share(name) for name in record.priors},
+            priors=record.priors,
+            settings={**record.settings, "seed": record.seed},
+            warnings=diagnostics.trouble(record, self._contents.monitors.predictions),
+        )
+
+    def plot(self, data: Any = None, *, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Traces, zeros per layer, and reliability on ``data`` or else on training examples.
+
+        With ``path`` the figure is saved there; without, it is a pyplot figure, ready to show.
+        """
+        monitors = self._contents.monitors
+        if data is not None:
+            monitors = replace(monitors, reliability=self._evaluate(data).reliability)
+        figure = plots.new_figure(shown=path is None)
+        data_name = "training examples" if data is None else "the given data"
+        plots.draw_posterior(figure, self.summary(), monitors, data_name)
+        if path is not None:
+            figure.savefig(path, dpi=110)
+        return figure
+
+    def to_arviz(self) -> Any:
+        """An ``xarray.DataTree`` with the draws, the noise and the monitored predictions."""
+        from arviz_base import from_dict
+
+        store = self._store
+        size = sum(store.slots[name].size for name in self._record.priors) * self._ensemble.size
+        memory.require(size * store.dtype.itemsize, "the dense draws", "Use draws[name] instead.")
+        posterior = {name: store.whole(name).numpy() for name in self._record.priors}
+        if (noise := self.noise) is not None:
+            posterior["noise_sigma" if "noise" in posterior else "noise"] = noise.numpy()
+        monitored = {"prediction": self._contents.monitors.predictions.numpy().copy()}
+        return from_dict(
+            {"posterior": posterior, "predictions": monitored}, check_conventions=False
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically."""
+        storage.write(self._contents, path)
+
+    def __repr__(self) -> str:
+        return (
+            f"Posterior({self._record.method}, {self._contents.likelihood.name}, "
+            f"{describe_draws(len(self._store.counts), self._store.capacity)})"
+        )
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module, *, likelihood: Loss | None = None
+) -> Posterior:
+    """Open a saved posterior. ``model`` gives the architecture and device, and is left as it was.
+
+    A callable likelihood is not stored: pass it again if you want ``evaluate``.
+    """
+    return Posterior(storage.read(path, model, likelihood))
