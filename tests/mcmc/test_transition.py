@@ -1,5 +1,7 @@
 """The transition engine on batched chains: its mechanics, and its exactness for every prior."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -159,6 +161,17 @@ def test_a_stuck_chain_leaves_the_others_alone():
     ]
     assert np.array_equal(draws[0][::2], draws[1][::2])
     assert not draws[1][1].any()
+
+
+@pytest.mark.parametrize("pause", [0, 17, 45])
+def test_chains_resume_to_the_same_bits(pause):
+    whole, resumed = separable(3), separable(3)
+    first, second = (target.chains(sl.SpikeSlab(), warmup=40) for target in (whole, resumed))
+    for _ in range(pause):
+        first.transition(whole)
+    tensors, plain = first.state_dict()
+    second.load_state_dict(tensors, json.loads(json.dumps(plain)))
+    assert np.array_equal(draws_of(whole, first, 5), draws_of(resumed, second, 5))
 
 
 class Operations(TorchDispatchMode):

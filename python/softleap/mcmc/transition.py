@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -149,6 +149,39 @@ class Chains:
         """Each chain's step size, before jitter."""
         given = self.settings.step_size
         return np.array([tuning.step_size if given is None else given for tuning in self.tunings])
+
+    def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All that the next transition depends on: tensors (not copies), and values for JSON."""
+        tensors = {
+            f"{row}.{key}": value
+            for row, block in enumerate(self.blocks)
+            for key, value in {"weight": block.weight, **block.state}.items()
+        }
+        plain = {
+            "seed": self.seed,
+            "attempts": self.attempts,
+            "transitions": self.transitions,
+            "mean_steps": self.mean_steps,
+            "tunings": [asdict(tuning) for tuning in self.tunings],
+            "scale": self.hyper.scale.tolist(),
+            "inclusion": self.hyper.inclusion.tolist(),
+        }
+        return tensors, plain
+
+    @torch.no_grad()
+    def load_state_dict(self, tensors: Mapping[str, Tensor], plain: Mapping[str, Any]) -> None:
+        """Go on, to the same bits, from the ``state_dict`` of chains that were built alike."""
+        own = self.state_dict()[0]
+        for key, value in own.items():
+            if key not in tensors or tensors[key].shape != value.shape:
+                raise ValueError(f"the state is of other chains: its {key!r} does not fit")
+        for key, value in own.items():
+            value.copy_(tensors[key])
+        self.seed, self.mean_steps = plain["seed"], plain["mean_steps"]
+        self.attempts, self.transitions = plain["attempts"], plain["transitions"]
+        self.tunings = [warmup.Tuning(**tuning) for tuning in plain["tunings"]]
+        self.hyper.scale[...], self.hyper.inclusion[...] = plain["scale"], plain["inclusion"]
+        self._rng_state = np.random.Philox(key=self.seed).state
 
     def _propose(self, target: Target, step_size: Array, steps: int, verify: bool) -> None:
         """Run a trajectory, and bring the readout to the host."""
