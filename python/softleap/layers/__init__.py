@@ -1,0 +1,1 @@
+"""A module's graph as layers that the C++ kernels know."""
