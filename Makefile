@@ -24,6 +24,7 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $$(find bench csrc tests -name '*.[ch]pp' -o -name '*.cu')
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The native tests under AddressSanitizer and UBSan. Linux and GCC.
 sanitize: build

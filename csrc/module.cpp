@@ -102,7 +102,8 @@ class GpuPlan {
 py::list signatures() {
   py::list all;
   for (const Kernel* k = kernels(); k->name != nullptr; ++k) {
-    all.append(py::make_tuple(k->name, k->operands, k->settings, k->sums, k->written, k->optional));
+    all.append(
+        py::make_tuple(k->name, k->operands, k->setting_names, k->sums, k->written, k->optional));
   }
   return all;
 }

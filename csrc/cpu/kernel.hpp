@@ -6,7 +6,8 @@
 namespace softleap {
 
 struct Kernel {
-  const char* name;  // null at the end of a list
+  const char* name;           // null at the end of a list
+  const char* setting_names;  // separated by commas
   int operands, settings, sums;
   unsigned written, optional;  // one bit per operand
   // Applies the rule to elements [begin, end), and adds their terms to `sums`.

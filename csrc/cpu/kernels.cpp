@@ -84,7 +84,8 @@ constexpr Kernel kernel_of() {
   using R = AnyRule<Floats>;
   static_assert(R::kOperands <= kMaxOperands && R::kSums <= kMaxSums);
   constexpr int kSettings = sizeof(typename R::Settings) / sizeof(double);
-  return {R::kName, R::kOperands, kSettings, R::kSums, R::kWritten, R::kOptional, run<AnyRule>};
+  return {R::kName, R::kSettingNames, R::kOperands, kSettings,
+          R::kSums, R::kWritten,      R::kOptional, run<AnyRule>};
 }
 
 }  // namespace

@@ -48,9 +48,7 @@ struct Leapfrog : Rule {
   static constexpr unsigned kWritten = mask_of(kWeight, kMomentum, kLatent);
   static constexpr unsigned kOptional = mask_of(kInvMass, kLatent);
 
-  struct Settings {
-    double kick, drift, grad_scale, gamma, force, scale, shape, threshold;
-  };
+  SOFTLEAP_SETTINGS(kick, drift, grad_scale, gamma, force, scale, shape, threshold);
 
   Prior<V> prior;
   V kick, drift, grad_scale, gamma, threshold;
@@ -100,9 +98,7 @@ struct Energy : Rule {
   static constexpr unsigned kOptional = mask_of(kMomentum, kInvMass);
   static constexpr int kSums = 3;
 
-  struct Settings {
-    double force, scale, shape;
-  };
+  SOFTLEAP_SETTINGS(force, scale, shape);
 
   Prior<V> prior;
 
@@ -131,9 +127,7 @@ struct KeepOrRestore : Rule {
   enum { kLive, kSaved, kOperands };
   static constexpr unsigned kWritten = mask_of(kLive, kSaved);
 
-  struct Settings {
-    double accept;
-  };
+  SOFTLEAP_SETTINGS(accept);
 
   bool accept;
 

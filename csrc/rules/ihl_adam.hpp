@@ -15,9 +15,8 @@ struct IhlAdam : Rule {
   static constexpr unsigned kOftenNarrow = mask_of(kExpAvg, kExpAvgSq, kMaxExpAvgSq);
   static constexpr int kStages = Power<V>::kStages + 1;
 
-  struct Settings {
-    double lr, beta1, beta2, eps, weight_decay, decoupled, maximize, order, delta, adam_moments;
-  };
+  SOFTLEAP_SETTINGS(lr, beta1, beta2, eps, weight_decay, decoupled, maximize, order, delta,
+                    adam_moments);
 
   Power<V> power;
   V delta, inv_order, grad_gain, decay_gain, shrink;

@@ -55,9 +55,7 @@ struct SoftThreshold : Rule {
   enum { kValues, kOperands };
   static constexpr unsigned kWritten = mask_of(kValues);
 
-  struct Settings {
-    double threshold;
-  };
+  SOFTLEAP_SETTINGS(threshold);
 
   V threshold;
 
@@ -76,7 +74,7 @@ struct Lift : Rule {
   enum { kLatent, kWeight, kOperands };
   static constexpr unsigned kWritten = mask_of(kLatent);
   static constexpr Noise kNoise = Noise::kUniform;
-  using Settings = typename SoftThreshold<V>::Settings;
+  SOFTLEAP_SETTINGS(threshold);
 
   V threshold;
 

@@ -13,6 +13,13 @@
 
 #include "rules/segment.hpp"
 
+// A rule's settings, and their names, which Python checks against the reference's keywords.
+#define SOFTLEAP_SETTINGS(...) \
+  struct Settings {            \
+    double __VA_ARGS__;        \
+  };                           \
+  static constexpr const char* kSettingNames = #__VA_ARGS__
+
 namespace softleap {
 namespace {
 
@@ -22,6 +29,7 @@ enum class Noise { kNone, kNormal, kUniform, kCoarse };
 
 // Defaults that a rule overrides.
 struct Rule {
+  static constexpr const char* kSettingNames = "";
   static constexpr int kSums = 0;
   static constexpr unsigned kOptional = 0;
   // Operands that are often bfloat16 while the rest are not. If there are any, the CPU has extra

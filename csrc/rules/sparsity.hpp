@@ -50,9 +50,7 @@ struct Prune : Rule {
   enum { kWeight, kGradRms, kLatent, kOperands };
   static constexpr unsigned kWritten = mask_of(kWeight, kLatent);
 
-  struct Settings {
-    double cutoff, last_cutoff, tolerance;
-  };
+  SOFTLEAP_SETTINGS(cutoff, last_cutoff, tolerance);
 
   V cutoff, last_cutoff, tolerance;
 
@@ -78,9 +76,7 @@ struct CountKept : Rule {
   static constexpr unsigned kWritten = 0;
   static constexpr int kSums = 1;
 
-  struct Settings {
-    double cutoff;
-  };
+  SOFTLEAP_SETTINGS(cutoff);
 
   V cutoff;
 

@@ -25,10 +25,8 @@ struct StochasticStep : Rule {
   static constexpr double kLargestSurprise = 30;
 
   // A cutoff of 0 or more prunes by score; below 0, `threshold` is a soft threshold.
-  struct Settings {
-    double lr, beta1, beta2, temperature, num_data, warmup, max_heat;
-    double force, scale, shape, threshold, cutoff, tolerance, regrowth, prune_decay;
-  };
+  SOFTLEAP_SETTINGS(lr, beta1, beta2, temperature, num_data, warmup, max_heat, force, scale, shape,
+                    threshold, cutoff, tolerance, regrowth, prune_decay);
 
   Prior<V> prior;
   V root_lr, beta1, gain1, decay2, gain2, floor, heat_gain, noise_gain;

@@ -216,3 +216,13 @@ def test_a_model_and_its_optimizer_are_copied_as_a_pair(subject):
     twin_model, twin = copy.deepcopy(pair)
     assert_same(train(pair[1], 2), train(twin, 2))
     assert_same(twin_model.state_dict(), model.state_dict())
+
+
+@pytest.mark.subjects(*WITH_LR)
+def test_asking_torch_for_a_fresh_optimizers_state_changes_no_later_step(subject, device):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    asked, untouched = (parameters((3, 4), (3,), device=device) for _ in range(2))
+    optimizer = subject(asked)
+    assert get_optimizer_state_dict(torch.nn.ParameterList(asked), optimizer)["state"]
+    assert_same(train(optimizer, 3), train(subject(untouched), 3))

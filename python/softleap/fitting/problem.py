@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from softleap._support import memory
+from softleap._support.torch_private import BatchNorm
 from softleap.data import sources
 from softleap.kernels import backend_for
 from softleap.mcmc.hyperparameters import draw_noise
@@ -76,7 +76,7 @@ class Problem:
         self.batch_statistics = any(
             layer in self.batch_norms.values() or layer.running_mean is None
             for layer in self.model.modules()
-            if isinstance(layer, _BatchNorm)
+            if isinstance(layer, BatchNorm)
         )
 
         footprint = models.watch(self.model, inputs)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from softleap import _native
+from softleap._support.torch_private import foreach_copy_
 from softleap.kernels import cuda
 from softleap.kernels.reference import joined
 from softleap.kernels.reference.driver import Segment, run_segment
@@ -229,7 +230,7 @@ class _Launch:
             raise RuntimeError(f"the chains of tensor {list(batch)[declined[0]]} share memory")
         elif self.sums is not None and sums is not None and self.rule.sums:
             # Indexing by a list would wait for the device to receive it.
-            torch._foreach_copy_([self.sums[i] for i in batch], sums.unbind())
+            foreach_copy_([self.sums[i] for i in batch], sums.unbind())
 
     @torch.no_grad()
     def _run_reference(self, device: torch.device, batch: Batch) -> None:

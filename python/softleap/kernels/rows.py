@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softleap._support.torch_private import has_no_memory, local_shard, without_subclasses
 from softleap.kernels.rules import Rule
 
 _REAL_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -59,12 +60,12 @@ def _local(tensor: Tensor, first: Tensor, label: str) -> Tensor:
             raise ValueError(f"{label} has a Partial placement, which cannot be updated in place")
         if tensor.placements != placements:  # type: ignore[attr-defined]
             tensor = tensor.redistribute(mesh, placements)  # type: ignore[attr-defined]
-        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        tensor = local_shard(tensor)
         if hasattr(tensor, "trigger_wait"):  # the result of a collective still under way
             tensor = tensor.trigger_wait()
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{label} is a {type(tensor).__name__}, which has no memory of its own")
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return tensor.detach()
 
 
@@ -77,7 +78,7 @@ def _shards_of(row: Sequence[Any]) -> Sequence[Tensor | None]:
         if tensor is not None:
             if getattr(tensor, "placements", None) != placements:
                 return row
-            tensor = tensor._local_tensor
+            tensor = local_shard(tensor)
             if type(tensor) is not Tensor:
                 return row
         shards.append(tensor)
@@ -101,7 +102,7 @@ def _check(tensor: Tensor, written: bool, label: str) -> None:
     if tensor.numel() == 0:
         return
     needed = tensor.storage_offset() * tensor.element_size() + _extent(tensor)
-    if tensor._is_zerotensor() or tensor.untyped_storage().nbytes() < needed:
+    if has_no_memory(tensor) or tensor.untyped_storage().nbytes() < needed:
         raise RuntimeError(f"{label} has had its storage freed or shrunk")
     if written and any(
         n > 1 and s == 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)

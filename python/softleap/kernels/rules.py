@@ -29,11 +29,13 @@ class Rule:
 
 
 def _pair(reference: Callable[..., Any], sums: tuple[str, ...] = ()) -> Rule:
-    """The reference's positional arguments name the operands, and its keywords the settings."""
+    """The reference's positional arguments name the operands, and its keywords the settings.
+    The kernel must name the same settings in the same order.
+    """
     name = reference.__name__
     spec = inspect.getfullargspec(reference)
     settings = tuple(key for key in spec.kwonlyargs if key not in _SUPPLIED_BY_DRIVER)
-    wanted = (name, len(spec.args), len(settings), len(sums))
+    wanted = (name, len(spec.args), ", ".join(settings), len(sums))
     for index, signature in enumerate(_native.signatures()):
         if signature[:4] == wanted:
             written, optional = (

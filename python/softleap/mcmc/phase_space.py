@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softleap._support.torch_private import foreach_add_
 from softleap.kernels import launch, rules
 from softleap.mcmc.geometry import Block
 from softleap.mcmc.hyperparameters import Array, Hyperparameters
@@ -89,7 +90,7 @@ class PhaseSpace:
             torch.sub(weight, grad, alpha=grad_scale, out=anchor)
         laplace = np.array([[isinstance(block.prior, Laplace)] for block in self._blocks])
         self._launch(rules.SOFT_THRESHOLD, (self._anchors,), (laplace / hyper.scale)[..., None])
-        torch._foreach_add_(self._anchors, self._weights)
+        foreach_add_(self._anchors, self._weights)
 
     def begin(self, hyper: Hyperparameters, seed: int, step: int) -> None:
         """Draw momenta, and latents given the weights; sum the starting energy."""

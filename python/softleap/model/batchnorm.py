@@ -6,25 +6,25 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from softleap._support.torch_private import BatchNorm
 from softleap.model.models import Inputs
 
 _STATISTICS = ("running_mean", "running_var")
 
 
-def live_layers(model: nn.Module) -> dict[str, _BatchNorm]:
+def live_layers(model: nn.Module) -> dict[str, BatchNorm]:
     """The layers whose statistics follow the weights. A frozen layer keeps its own."""
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm)
+        if isinstance(layer, BatchNorm)
         and layer.running_mean is not None
         and (not layer.affine or any(p.requires_grad for p in layer.parameters()))
     }
 
 
-def statistics(layers: dict[str, _BatchNorm]) -> dict[str, Tensor]:
+def statistics(layers: dict[str, BatchNorm]) -> dict[str, Tensor]:
     return {
         f"{name}.{kind}".lstrip("."): getattr(layer, kind)
         for name, layer in layers.items()
@@ -32,14 +32,14 @@ def statistics(layers: dict[str, _BatchNorm]) -> dict[str, Tensor]:
     }
 
 
-def use_batch_statistics(layers: Iterable[_BatchNorm], on: bool) -> None:
+def use_batch_statistics(layers: Iterable[BatchNorm], on: bool) -> None:
     """Without tracking, training mode is a pure function of the weights and the batch."""
     for layer in layers:
         layer.training = on
         layer.track_running_stats = not on
 
 
-def recalibrate(model: nn.Module, layers: dict[str, _BatchNorm], chunks: Iterable[Inputs]) -> None:
+def recalibrate(model: nn.Module, layers: dict[str, BatchNorm], chunks: Iterable[Inputs]) -> None:
     """Set the running statistics to the mean over the chunks, which are random and equal."""
     momenta = [layer.momentum for layer in layers.values()]
     for layer in layers.values():

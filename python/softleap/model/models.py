@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from softleap._support.torch_private import is_view, was_written
 from softleap.mcmc.hyperparameters import fan_in_scale
 
 Inputs = tuple[Tensor, ...]
@@ -131,7 +132,7 @@ def find_input_form(
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             errors.append(error)
         else:
-            return InputForm(device, dtypes, as_column, any(x._version for x in given)), output
+            return InputForm(device, dtypes, as_column, any(map(was_written, given))), output
     shapes = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in inputs)
     causes = "; ".join(dict.fromkeys(map(str, errors)))
     raise ValueError(f"the model cannot take a batch of inputs {shapes}: {causes}") from errors[0]
@@ -156,7 +157,7 @@ class Footprint(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         made = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
-        self.made_bytes += sum(t.numel() * t.element_size() for t in made if t._base is None)
+        self.made_bytes += sum(t.numel() * t.element_size() for t in made if not is_view(t))
         if func is nn.functional.linear and len(args) == 3 and args[0] is self.first_input:
             self.input_readers[id(args[1])] = id(args[2])
         if made:

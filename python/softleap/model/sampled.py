@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.weight_norm import WeightNorm
 
+from softleap._support.torch_private import WeightNormParametrization, forward_pre_hooks
 from softleap.mcmc.hyperparameters import fan_in_scale
 from softleap.model.models import first_names
 from softleap.priors import Laplace, Normal, Prior, SpikeSlab, as_prior
@@ -76,9 +76,11 @@ def _directions(model: nn.Module) -> set[int]:
     """The ids of the tensors that weight normalisation divides by their norms."""
     found = set()
     for module in model.modules():
-        hooks = module._forward_pre_hooks.values()
+        hooks = forward_pre_hooks(module)
         names = [f"{hook.name}_v" for hook in hooks if isinstance(hook, WeightNorm)]
-        if isinstance(module, ParametrizationList) and isinstance(module[0], _WeightNorm):
+        if isinstance(module, ParametrizationList) and isinstance(
+            module[0], WeightNormParametrization
+        ):
             names.append("original1")
         found |= {id(getattr(module, name)) for name in names}
     return found

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from softleap._support.torch_private import foreach_add_, foreach_copy_
 from softleap.model.models import restoring
 from softleap.model.sampled import Sampled
 
@@ -111,7 +112,7 @@ def _find_columns(forward: Forward, head: Sequence[Sampled]) -> list[Tensor] | N
     plain, numbered = ([torch.zeros_like(value) for value in values] for _ in range(2))
     for sign in (1, -1):  # a final ReLU passes each column at one of the two
         with restoring(values):
-            torch._foreach_copy_(values, [sign * p for p in point])
+            foreach_copy_(values, [sign * p for p in point])
             with torch.enable_grad():
                 output = forward()
             weights = torch.randn_like(output)
@@ -119,7 +120,7 @@ def _find_columns(forward: Forward, head: Sequence[Sampled]) -> list[Tensor] | N
             # An element that feeds only column k has the second gradient k times the first.
             for totals, w in ((plain, weights), (numbered, weights * numbers)):
                 grads = torch.autograd.grad(output, values, w, True, materialize_grads=True)
-                torch._foreach_add_(totals, grads)
+                foreach_add_(totals, grads)
     found = []
     for first, second in zip(plain, numbered, strict=True):
         for kept in range(max(first.ndim, 1)):

@@ -9,11 +9,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
-from torch.optim import optimizer as torch_optimizer
 
+from softleap._support.torch_private import disable_dynamo, is_step_watched
 from softleap.kernels.launcher import Columns, Settings, launch
 from softleap.kernels.rows import is_sharded, laid_out_alike, local_columns
 from softleap.kernels.rules import Rule
@@ -34,19 +33,12 @@ def kernel_step(step: Method) -> Method:
 
     @functools.wraps(step)
     def choose(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or torch_optimizer._global_optimizer_pre_hooks
-            or torch_optimizer._global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
-        )
         # If a subclass overrides step(), torch has put the hooks around that.
-        if watched and type(self).step is wrapper:
+        if is_step_watched(self) and type(self).step is wrapper:
             return with_hooks(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 
-    wrapper = _disable_dynamo(choose)
+    wrapper = disable_dynamo(choose)
     wrapper.hooked = True  # type: ignore[attr-defined]
     return cast(Method, wrapper)
 
@@ -97,6 +89,18 @@ class KernelOptimizer(StatefulOptimizer):
                 keys.append(key)
             counts.append(len(params) - before)
         return Active(params, grads, states, keys, counts, added)
+
+    def _only_makes_state(self) -> bool:
+        """``torch.distributed.checkpoint`` makes a fresh optimizer's state by a step at lr 0 on
+        zero gradients. Counting that step would change every later one."""
+        if any(group["lr"] for group in self.param_groups):
+            return False
+        params = (param for group in self.param_groups for param in group["params"])
+        grads = local_columns([[param.grad for param in params if param.grad is not None]])[0]
+        if any(grad is not None and grad.any() for grad in grads):
+            return False
+        self._active()
+        return True
 
     def _drop_state(self, added: list[tuple[Tensor, str]]) -> None:
         for param, key in added:

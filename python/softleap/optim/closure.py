@@ -10,18 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softleap._support.torch_private import is_mean
 from softleap.kernels.rows import require_readable
 from softleap.optim.ranks import Ranks, is_distributed, mean_over
 
-_MEAN = 1  # at::Reduction::Mean
 _ONE_TERM = np.ones((1, 1))
-
-
-def _is_mean(loss: Tensor) -> bool:
-    node = loss.grad_fn
-    if node is not None and node.name().startswith("MeanBackward"):
-        return bool(node._saved_self_sym_numel > 1)  # type: ignore[attr-defined]
-    return getattr(node, "_saved_reduction", None) == _MEAN
 
 
 class ClosureTarget:
@@ -88,7 +81,7 @@ class ClosureTarget:
     def _check(self, loss: Tensor) -> None:
         if loss.numel() != 1:
             raise ValueError(f"the closure must return one number, not shape {tuple(loss.shape)}")
-        if _is_mean(loss):
+        if is_mean(loss):
             raise ValueError(
                 "the closure returns a mean loss, which would count all the data as one example: "
                 'use reduction="sum"'

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from softleap._support.torch_private import disable_dynamo
 from softleap.kernels import rules
 from softleap.optim import late_costs
 from softleap.optim.base import Group, KernelOptimizer, Params, kernel_step
@@ -182,7 +182,7 @@ class IHLAdam(KernelOptimizer):
             group["cost"] = late_costs.as_plain(group["cost"])
         return super().state_dict()
 
-    @_disable_dynamo
+    @disable_dynamo
     def observe(self, loss: Tensor | float) -> None:
         """Gives a cost to the next ``step()``, for loops that cannot pass it there. That step
         takes the mean of those given since the last, such as one for each micro-batch."""
@@ -207,6 +207,8 @@ class IHLAdam(KernelOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
+        if not self.state and loss is None and self._only_makes_state():
+            return returned
         groups = self.param_groups
         observed = groups[0]["observed"]
         if loss is None:
@@ -260,9 +262,6 @@ class IHLAdam(KernelOptimizer):
         return track_after(track, -cost if first["maximize"] else cost)
 
     def _warn_if_blind(self, track: CostTrack) -> None:
-        # torch.distributed.checkpoint takes a bare step at lr 0, only to create the state.
-        if not any(group["lr"] for group in self.param_groups):
-            return
         self._expects_cost = False
         if tuple(track) == UNSEEN:
             warnings.warn(

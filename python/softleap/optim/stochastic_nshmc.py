@@ -144,6 +144,8 @@ class StochasticNSHMC(KernelOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
+        if not self.state and self._only_makes_state():
+            return returned
         active = self._active()
         states = active.states
         settings, latents = self._settings(states)

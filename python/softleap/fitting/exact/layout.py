@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-aten = torch.ops.aten
+from softleap._support.torch_private import LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD, TorchDispatchMode
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,7 +53,7 @@ class StridedSoftmax(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        count = {aten._log_softmax.default: 1, aten._log_softmax_backward_data.default: 2}.get(func)
+        count = {LOG_SOFTMAX: 1, LOG_SOFTMAX_BACKWARD: 2}.get(func)
         if count is None or args[0].ndim < 2 or args[count - 1].stride(-2) != 1:
             return func(*args, **(kwargs or {}))
         last = args[0].ndim - 1

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softleap._support.torch_private import foreach_copy_, foreach_zero_
 from softleap.fitting.exact.layout import FastLayers, StridedSoftmax
 from softleap.fitting.exact.replay import Recording
 from softleap.fitting.problem import Problem
@@ -48,11 +49,11 @@ class Potential:
 
     def evaluate(self) -> tuple[Tensor, list[Tensor]]:
         params: list[Tensor] = [sampled.value for sampled in self.problem.sampled]
-        torch._foreach_zero_([self._terms, *self._grads])
+        foreach_zero_([self._terms, *self._grads])
         for inputs, targets in self.problem.chunks():
             for chain, seeds in enumerate(self._seeds):
                 with torch.no_grad():
-                    torch._foreach_copy_(params, [weight[chain] for weight in self.weights])
+                    foreach_copy_(params, [weight[chain] for weight in self.weights])
                 # Such data are read afresh because the model may write to its inputs.
                 given = inputs if self.problem.resident else [x.clone() for x in inputs]
                 try:
@@ -128,7 +129,7 @@ def _agree(replayed: Potential, plain: Potential) -> bool:
             weight.mul_(factors).add_(factors, alpha=0.01)
         (terms, grads), (true_terms, true_grads) = replayed.evaluate(), plain.evaluate()
     finally:
-        torch._foreach_copy_(plain.weights, saved)
+        foreach_copy_(plain.weights, saved)
     tolerance = torch.finfo(terms.dtype).eps ** 0.5
     error = torch.stack([(a - b).abs().max() for a, b in zip(grads, true_grads, strict=True)]).max()
     largest = torch.stack([grad.abs().max() for grad in true_grads]).max()

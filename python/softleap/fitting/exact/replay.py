@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from softleap._support.torch_private import TorchDispatchMode, raw_call, schema_of, storage_id
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ class _Call:
 
 
 def _storages(tree: Any) -> set[int]:
-    return {leaf.untyped_storage()._cdata for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+    return {storage_id(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
 
 
 class Recording(TorchDispatchMode):
@@ -73,8 +74,8 @@ class Recording(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             return result
         reads = set() if func.overloadpacket in _READ_SHAPE_ONLY else _storages((args, kwargs))
-        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False), **kwargs)
-        writes = _storages([given.get(a.name) for a in func._schema.arguments if a.is_write])
+        given = dict(zip((a.name for a in schema_of(func).arguments), args, strict=False), **kwargs)
+        writes = _storages([given.get(a.name) for a in schema_of(func).arguments if a.is_write])
         writes |= _storages(result) - reads
         if writes or not _storages(result):  # anything else is a view
             # Aliases, since the caller may yet change these tensors' shapes in place.
@@ -123,9 +124,9 @@ def _shape_may_vary(call: _Call, from_inputs: set[int]) -> bool:
 
 def _in_place(call: _Call) -> Callable[[], object]:
     """The call, made to write where it wrote when it was recorded."""
-    schema = call.operator._schema
+    schema = schema_of(call.operator)
     if schema.is_mutable:
-        return partial(call.operator._op, *call.args, **call.kwargs)
+        return partial(raw_call(call.operator), *call.args, **call.kwargs)
     if binding := _BINDINGS.get(call.operator):
         (result,), args = call.results, call.args
         if binding is torch.mul and result is not None and result.is_floating_point():
@@ -134,12 +135,12 @@ def _in_place(call: _Call) -> Callable[[], object]:
     signature = [(a.name, a.type) for a in schema.arguments]
     for name in call.operator.overloadpacket.overloads():
         overload = getattr(call.operator.overloadpacket, name)
-        arguments = overload._schema.arguments
+        arguments = schema_of(overload).arguments
         outs = [a.name for a in arguments if a.is_out]
         same = [(a.name, a.type) for a in arguments if not a.is_out] == signature
         if same and len(outs) == len(call.results) and all(r is not None for r in call.results):
             results = dict(zip(outs, call.results, strict=True))
-            return partial(overload._op, *call.args, **call.kwargs, **results)
+            return partial(raw_call(overload), *call.args, **call.kwargs, **results)
 
     def compute_and_copy() -> None:
         fresh = tree_leaves(call.operator(*call.args, **call.kwargs))

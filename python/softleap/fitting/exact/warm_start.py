@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from softleap._support.torch_private import foreach_copy_
 from softleap.fitting.exact.potential import Potential
 from softleap.fitting.problem import Problem
 from softleap.kernels import launch, rules
@@ -109,7 +110,7 @@ def warm_start(potential: Potential) -> None:
     def keep_if_better() -> None:
         energy = _energy(potential)
         for chain in np.flatnonzero(energy < lowest).tolist():
-            torch._foreach_copy_([b[chain] for b in best], [w[chain] for w in weights])
+            foreach_copy_([b[chain] for b in best], [w[chain] for w in weights])
         np.minimum(lowest, energy, out=lowest)
 
     for weight, unit, usual in zip(weights, natural, per_tensor, strict=True):
@@ -122,4 +123,4 @@ def warm_start(potential: Potential) -> None:
             torch.clamp(value, -reach * unit, reach * unit, out=weight)
         _descend(potential, units)
         keep_if_better()
-    torch._foreach_copy_(weights, best)
+    foreach_copy_(weights, best)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from softleap._support.seeding import seeded
+from softleap._support.torch_private import foreach_mul_, foreach_norm
 from softleap.fitting.minibatch.plan import Plan
 from softleap.fitting.problem import Problem, Sampled
 from softleap.model.intake import Batch
@@ -28,8 +29,8 @@ def _clip(grads: list[Any], limits: Tensor | None) -> None:
     if limits is None:
         return
     if not limits.is_cpu:  # reading a norm would wait for the device
-        shares = (limits / torch.stack(torch._foreach_norm(grads))).clamp_max_(1)
-        torch._foreach_mul_(grads, shares.unbind())
+        shares = (limits / torch.stack(foreach_norm(grads))).clamp_max_(1)
+        foreach_mul_(grads, shares.unbind())
         return
     for grad, limit in zip(grads, limits.tolist(), strict=True):
         values = grad.as_strided((grad.numel(),), (1,))  # autograd leaves no gaps
@@ -131,9 +132,7 @@ class Chain:
         pruned = [g["params"][0] for g in self.sampler.param_groups if g["cutoffs"][0] > 0]
         if not pruned:
             return [], None
-        sizes = torch.stack(
-            torch._foreach_norm([self.sampler.state[w]["grad_rms"] for w in pruned])
-        )
+        sizes = torch.stack(foreach_norm([self.sampler.state[w]["grad_rms"] for w in pruned]))
         return pruned, torch.where(sizes > 0, _LARGEST_SPIKE * sizes, math.inf)
 
     def _weigh_columns(self) -> Tensor | None:

@@ -9,8 +9,8 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn.modules.dropout import _DropoutNd
 
+from softleap._support.torch_private import Dropout
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Options
 from softleap.model.likelihoods import Bernoulli, Categorical
@@ -223,7 +223,7 @@ def _prune_decay(problem: Problem, sparsity: float | None, epochs: int, start: _
     would blunt a regression, and is too much on top of dropout or a long run's temperature."""
     if sparsity is None or not isinstance(problem.likelihood, Categorical | Bernoulli):
         return PRUNE_DECAY
-    drops = any(isinstance(m, _DropoutNd) and m.p > 0 for m in problem.model.modules())
+    drops = any(isinstance(m, Dropout) and m.p > 0 for m in problem.model.modules())
     if drops or start.trained or problem.backbone:
         return PRUNE_DECAY
     kept = weights_kept(sum(problem.sparse_sizes), sparsity)

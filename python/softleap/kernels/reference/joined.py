@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from softleap._support.torch_private import foreach_add_, foreach_copy_, foreach_zero_
 from softleap.kernels.reference import noise
 from softleap.kernels.reference.driver import CHUNK, Segment, apply_rule, run_segment, widened
 from softleap.kernels.reference.precision import round_into
@@ -74,7 +75,7 @@ def _run_bundle(rule: Rule, parts: list[_Part], seed: int) -> None:
         for kind in noise.KINDS.keys() & rule.supplied
     }
     if rule.sums and (sums := [p.segment.sums for p in parts if p.segment.sums is not None]):
-        torch._foreach_zero_(sums)
+        foreach_zero_(sums)
 
     # A rule takes its settings as numbers, so only segments with equal ones share a call.
     for _, group in groupby(
@@ -96,7 +97,7 @@ def _run_bundle(rule: Rule, parts: list[_Part], seed: int) -> None:
             round_into(stored[k], values[k], _repeated(dithers, sizes, stored[k].device))
         else:
             stored[k] = values[k].to(stored[k].dtype)
-        torch._foreach_copy_(columns[k], stored[k].split(sizes))
+        foreach_copy_(columns[k], stored[k].split(sizes))
 
 
 def _noise(kind: str, rule: Rule, parts: list[_Part], seed: int) -> Tensor:
@@ -115,5 +116,5 @@ def _noise(kind: str, rule: Rule, parts: list[_Part], seed: int) -> Tensor:
 def _repeated(values: list[int], counts: list[int], device: torch.device) -> Tensor:
     """``repeat_interleave``, without its copy from the host, which would wait for the device."""
     result = torch.zeros(sum(counts), dtype=torch.int64, device=device)
-    torch._foreach_add_(result.split(counts), values)
+    foreach_add_(result.split(counts), values)
     return result
