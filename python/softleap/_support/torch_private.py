@@ -14,7 +14,7 @@ from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametriza
 from torch.optim import Optimizer
 from torch.optim import optimizer as _optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
     "BatchNorm",
@@ -22,8 +22,10 @@ __all__ = [
     "TorchDispatchMode",
     "WeightNormParametrization",
     "disable_dynamo",
+    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
+    "tree_unflatten",
 ]
 
 foreach_add_ = torch._foreach_add_
@@ -97,3 +99,7 @@ def forward_pre_hooks(module: nn.Module) -> Iterator[Any]:
 def has_hooks(module: nn.Module) -> bool:
     """Whether any hook runs before or after the module's own ``forward``."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def raw_cuda_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from softleap._support.torch_private import tree_leaves
 from softleap.data import sources
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Run

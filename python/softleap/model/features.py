@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from softleap._support.torch_private import tree_leaves
 from softleap.model import models
 from softleap.model.sampled import Sampled
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from softleap._support.torch_private import tree_flatten, tree_unflatten
 
 Loss = Callable[[Any, Tensor], Tensor]
 NAMES = ("categorical", "bernoulli", "gaussian")

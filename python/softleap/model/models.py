@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from softleap._support.torch_private import is_view, was_written
+from softleap._support.torch_private import is_view, tree_leaves, was_written
 from softleap.mcmc.hyperparameters import fan_in_scale
 
 Inputs = tuple[Tensor, ...]

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from softleap._support import memory
+from softleap._support.torch_private import tree_flatten, tree_map_only, tree_unflatten
 from softleap.data import sources
 from softleap.model import models
 from softleap.model.intake import require_finite

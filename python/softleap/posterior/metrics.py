@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from softleap._support.torch_private import tree_leaves, tree_map_only
 from softleap.data import sources
 from softleap.model.intake import require_finite
 from softleap.model.likelihoods import Bernoulli, Categorical, Custom, Gaussian, Likelihood

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from softleap._support import files
+from softleap._support.torch_private import tree_leaves
 from softleap.model import models
 from softleap.model.likelihoods import (
     Bernoulli,

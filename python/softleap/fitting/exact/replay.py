@@ -15,9 +15,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from softleap._support.torch_private import TorchDispatchMode, raw_call, schema_of, storage_id
+from softleap._support.torch_private import (
+    TorchDispatchMode,
+    raw_call,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 

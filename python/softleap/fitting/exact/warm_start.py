@@ -7,9 +7,8 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from softleap._support.torch_private import foreach_copy_
+from softleap._support.torch_private import foreach_copy_, tree_leaves
 from softleap.fitting.exact.potential import Potential
 from softleap.fitting.problem import Problem
 from softleap.kernels import launch, rules

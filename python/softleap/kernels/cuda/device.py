@@ -9,6 +9,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from softleap import _native
+from softleap._support.torch_private import raw_cuda_stream
 from softleap.kernels.cuda import compiler
 from softleap.kernels.cuda.calls import checked
 
@@ -37,7 +38,7 @@ class Device:
         if sums_per_tile and sums is not None:
             # Freed on return, which is safe: torch reuses memory in the order of its stream.
             scratch = sums.new_empty(plan.most_tiles() * sums_per_tile)
-        stream = torch._C._cuda_getCurrentRawStream(self._index) or _LEGACY_STREAM
+        stream = raw_cuda_stream(self._index) or _LEGACY_STREAM
 
         # This thread may be on another device, or may not have touched CUDA at all.
         checked(driver.cuCtxPushCurrent(self._context), "enter torch's CUDA context")
