@@ -46,6 +46,8 @@ void run_share(const Kernel& kernel, const std::vector<Segment>& table, i64 low,
 
 }  // namespace
 
+int usable_threads(int wanted) { return forked ? 1 : std::max(wanted, 1); }
+
 void run_table(const Kernel& kernel, const std::vector<Segment>& table, int threads, double* sums) {
   i64 work = 0, chunks = 0;
   for (const Segment& segment : table) {
@@ -54,7 +56,7 @@ void run_table(const Kernel& kernel, const std::vector<Segment>& table, int thre
   }
   std::vector<double> partials(static_cast<size_t>(chunks * kernel.sums));
 
-  const i64 shares = forked ? 1 : std::min<i64>(threads, work / kLeastShare);
+  const i64 shares = std::min<i64>(usable_threads(threads), work / kLeastShare);
   if (shares <= 1) {
     run_share(kernel, table, 0, work, partials.data());
   } else {

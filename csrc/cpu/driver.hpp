@@ -10,6 +10,9 @@ namespace softleap {
 // `sums` receives kernel.sums values per segment. Results are the same bits at any thread count.
 void run_table(const Kernel& kernel, const std::vector<Segment>& table, int threads, double* sums);
 
+// One in a forked child, which must not enter a parallel region.
+int usable_threads(int wanted);
+
 // The OpenMP version this was built with, as yyyymm, or 0 in a serial build.
 int openmp_version();
 
