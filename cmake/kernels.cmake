@@ -29,6 +29,9 @@ if(SOFTLEAP_SANITIZE)
 endif()
 
 add_library(softleap_cpu STATIC "${csrc}/cpu/dispatch.cpp" "${csrc}/cpu/driver.cpp")
+foreach(part blocking bundling costs layer live network plan schedule tile)
+  target_sources(softleap_cpu PRIVATE "${csrc}/sparse/${part}.cpp")
+endforeach()
 target_link_libraries(softleap_cpu PUBLIC softleap_options)
 
 # A second OpenMP runtime in a process can hang or crash it, so threads come from torch's or none.
@@ -44,7 +47,7 @@ else()
 endif()
 
 function(add_isa name arch bits gnu_flags msvc_flags)
-  add_library(softleap_${name} OBJECT "${csrc}/cpu/kernels.cpp")
+  add_library(softleap_${name} OBJECT "${csrc}/cpu/kernels.cpp" "${csrc}/sparse/kernels.cpp")
   target_link_libraries(softleap_${name} PRIVATE softleap_options)
   target_compile_definitions(softleap_${name} PRIVATE
     "SOFTLEAP_ARCH=${arch}" SOFTLEAP_VECTOR_BITS=${bits} SOFTLEAP_KERNELS=${name}_kernels)

@@ -8,6 +8,7 @@
 #include "cpu/dispatch.hpp"
 #include "cpu/driver.hpp"
 #include "cuda/plan.hpp"
+#include "sparse/bindings.hpp"
 #include "table/flat.hpp"
 #include "table/keys.hpp"
 #include "table/table.hpp"
@@ -112,6 +113,7 @@ py::list signatures() {
 
 PYBIND11_MODULE(_native, module) {
   connect_to_torch();
+  sparse::bind(module);
   module.def("run", run);
   module.def("run_flat", run_flat);
   module.def("check", check);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/kernel.hpp"
+#include "sparse/steps.hpp"
 
 namespace softleap {
 
@@ -16,5 +17,7 @@ const char* selected_isa();
 // The selected set's kernels, in the order of rules/all.hpp.
 const Kernel* kernels();
 const Kernel& kernel_at(int rule);
+
+const sparse::Kernels& sparse_kernels();
 
 }  // namespace softleap

@@ -4,6 +4,8 @@
 import torch  # noqa: F401
 
 from softleap import kernels
+from softleap.compression.compressed import Compressed
+from softleap.compression.front import compress
 from softleap.fitting.front import fit
 from softleap.optim.ihl_adam import IHLAdam
 from softleap.optim.nshmc import NSHMC
@@ -18,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "NSHMC",
+    "Compressed",
     "CostOrder",
     "DoublePareto",
     "Flat",
@@ -30,6 +33,7 @@ __all__ = [
     "SpikeSlab",
     "StagedOrder",
     "StochasticNSHMC",
+    "compress",
     "fit",
     "kernels",
     "load",

@@ -5,19 +5,13 @@
 
 #include "cpu/dispatch.hpp"
 #include "cpu/driver.hpp"
+#include "take.hpp"
 
 using namespace softleap;
 
 struct Request {
   u64 rule, size, step, noise_key, rounding_key, format[kMaxOperands];
 };
-
-template <class T>
-std::vector<T> take(size_t count) {
-  std::vector<T> values(count);
-  values.resize(std::fread(values.data(), sizeof(T), count, stdin));
-  return values;
-}
 
 int main() {
   std::printf("%s\n", selected_isa());

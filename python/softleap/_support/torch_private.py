@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo as disable_dynamo
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.nn.utils.parametrizations import _WeightNorm as WeightNormParametrization
@@ -99,6 +100,11 @@ def forward_pre_hooks(module: nn.Module) -> Iterator[Any]:
 def has_hooks(module: nn.Module) -> bool:
     """Whether any hook runs before or after the module's own ``forward``."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_recording() -> bool:
+    """Whether TorchScript's tracer or forward-mode autograd follows the operations on tensors."""
+    return forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 def raw_cuda_stream(device_index: int) -> int:

@@ -1,0 +1,1 @@
+"""Sparse inference: a module whose zeros cost neither time nor space."""
