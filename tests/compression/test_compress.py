@@ -172,6 +172,15 @@ def test_a_forward_with_a_memory_or_dice_keeps_them():
     assert {bool(fast(x).any()) for _ in range(200)} == {True, False}
 
 
+def test_a_branch_that_the_trace_misses_and_the_example_does_not_show():
+    def body(m, x):
+        y = m.other(m.conv(x).relu())
+        return y.clamp(-50, 50) if torch.is_tensor(y) else y
+
+    network, x = Written(body), torch.randn(2, 3, 4, 4)
+    assert sl.compress(network, x)(1e5 * x).abs().max() == network(1e5 * x).abs().max() == 50
+
+
 def test_a_part_that_cannot_be_traced_does_not_spoil_the_rest():
     branching = Written(lambda m, x: m.conv(x) if x.sum() > 0 else -x)
     network = nn.Sequential(nn.Conv2d(3, 3, 3), nn.ReLU(), branching, nn.Conv2d(3, 3, 1), nn.Tanh())

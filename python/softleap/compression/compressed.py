@@ -24,7 +24,7 @@ class Compressed(nn.Module):
         super().__init__()
         self.module, self.outline = module, outline
         self.training = False
-        self.register_load_state_dict_post_hook(_forget)
+        self.register_load_state_dict_post_hook(_forget)  # type: ignore[no-untyped-call]
 
     @cached_property
     def _whole(self) -> Runner | None:
@@ -62,7 +62,8 @@ class Compressed(nn.Module):
         return cls(*storage.load(path, module.module if isinstance(module, cls) else module))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_whole"}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_whole"}
 
     def __repr__(self) -> str:
         rows = [("layer", "weight", "zeros", "bytes", "kernel")]

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from softleap._support.torch_private import tree_leaves, tree_map_only
 
 _TOLERANCE = 1e-3  # of an output's largest value: far above rounding, far below another function
+
+
+class _Counting(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.counts[getattr(func, "__name__", "").strip("_")] += 1
+        return result
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,12 @@ class Example:
         finally:
             for hook in hooks:
                 hook.remove()
+
+    def operations(self, module: nn.Module) -> Counter[str]:
+        """How often each of torch's functions makes a tensor."""
+        with _Counting() as counting:
+            self.outputs(module)
+        return counting.counts
 
     def outline(self) -> list[list[Any]] | None:
         """Each argument's name, shape and type, and none of its values. None unless all are

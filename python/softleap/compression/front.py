@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from softleap.compression.compressed import Compressed
 from softleap.compression.examples import Example, agree
 from softleap.compression.frozen import frozen_copy
-from softleap.compression.fusing import fuse
+from softleap.compression.fusing import Fused, Replayed, fuse, fused_in
 from softleap.compression.sparse_layers import NonZeros, can_be_sparse, make_sparse, may_pay
 
 Choice = Callable[[str, Tensor], bool]  # from a layer's name and weight, whether it is to be sparse
@@ -64,13 +64,26 @@ def sparse_copy(module: nn.Module, example: Example, choose: Choice) -> nn.Modul
     if not expected or not agree(example.outputs(plain), expected, tolerance=0):
         # It is random or has a memory, so no run can vouch for a graph of it.
         return _converted(module, choose, {})
-    del plain
     for inputs in (calls, {}):
         sparse = _converted(module, choose, inputs)
         with suppress(Exception):  # from the user's forward, which ran before the change
-            if agree(example.outputs(sparse), expected):
+            if agree(example.outputs(sparse), expected) and _is_faithful(sparse, plain, example):
                 return sparse
     return None
+
+
+def _is_faithful(sparse: nn.Module, plain: nn.Module, example: Example) -> bool:
+    """A trace takes the wrong branch of ``isinstance(x, Tensor)``, which the example's outputs
+    need not show. Its operations do. This changes ``plain``."""
+    forwards = fused_in(sparse)
+    if not any(fused.runs for fused in forwards.values()):
+        return True
+    expected = example.operations(plain)
+    for name, fused in forwards.items():
+        part = plain.get_submodule(name)
+        vars(part)["forward"] = (Replayed if fused.runs else Fused)(part, fused.inputs)
+    example.outputs(plain)  # traces them, which is not to be counted
+    return example.operations(plain) == expected
 
 
 def _converted(module: nn.Module, choose: Choice, inputs: Mapping[str, int]) -> nn.Module:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, fx, is_grad_enabled, nn
 
 from softleap.compression.runner import Runner
 from softleap.compression.runs import Run, compiled, replace_runs
@@ -27,18 +27,24 @@ class Fused:
     def __init__(self, module: nn.Module, inputs: int) -> None:
         self.module, self.inputs = module, inputs
 
+    def _replace_runs(self, graph: fx.Graph) -> list[Run] | None:
+        """None if the graph is no better than the class's ``forward``."""
+        return replace_runs(graph, self.module) or None
+
     @cached_property
     def _traced(self) -> _Traced | None:
         graph = trace(self.module, self.inputs, leaves=(SparseLayer,))
         if graph is None:
             return None
-        runs = replace_runs(graph, self.module)
+        runs = self._replace_runs(graph)
         called = [self.module.get_submodule(n.target) for n in graph.find_nodes(op="call_module")]
         *_, output = graph.nodes
         # The input, one call and the output.
-        is_one_run = runs and len(graph.nodes) == 3 and output.args[0] is output.prev
-        function = compiled(graph) if runs else type(self.module).forward
-        return _Traced(function, runs, called, runs[0].runner if is_one_run else None)
+        is_one_run = len(graph.nodes) == 3 and output.args[0] is output.prev
+        function = type(self.module).forward if runs is None else compiled(graph)
+        return _Traced(
+            function, runs or [], called, runs[0].runner if runs and is_one_run else None
+        )
 
     @property
     def is_traced(self) -> bool:
@@ -75,6 +81,13 @@ class Fused:
         return {"module": self.module, "inputs": self.inputs}
 
 
+class Replayed(Fused):
+    """The graph as it was traced, to compare with the ``forward`` that it came from."""
+
+    def _replace_runs(self, graph: fx.Graph) -> list[Run]:
+        return []
+
+
 def fused_in(module: nn.Module) -> dict[str, Fused]:
     forwards = {name: vars(part).get("forward") for name, part in module.named_modules()}
     return {name: forward for name, forward in forwards.items() if isinstance(forward, Fused)}
@@ -102,9 +115,9 @@ def fuse(module: nn.Module, inputs: Mapping[nn.Module, int]) -> None:
         for child in module.children():
             fuse(child, inputs)
             # With a forward of its own, a part that cannot be traced is one node of the graph.
-            if fused and child in inputs and "forward" not in vars(child):
-                if not Fused(child, inputs[child]).is_traced:
-                    set_forward(child, inputs[child])
+            is_bare = fused and child in inputs and "forward" not in vars(child)
+            if is_bare and not Fused(child, inputs[child]).is_traced:
+                set_forward(child, inputs[child])
         if fused:
             fused.forget()
     for part in fused.called if fused else []:

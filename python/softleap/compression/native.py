@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +29,6 @@ class Kind(IntEnum):
     MEAN_POOL = 4
 
 
-def _nothing(dtype: type) -> Any:
-    return field(default_factory=lambda: np.empty(0, dtype))
-
-
 @dataclass
 class NativeLayer:
     kind: Kind
@@ -42,9 +37,9 @@ class NativeLayer:
     x: Axis = ONE_PIXEL
     groups: int = 1
     columns: int = 0
-    positions: NDArray[np.int64] = _nothing(np.int64)
-    weights: NDArray[np.float32] = _nothing(np.float32)
-    bias: NDArray[np.float32] = _nothing(np.float32)
+    positions: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    weights: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    bias: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
     residual: int = -1
     activation: Curve = NO_CURVE
 

@@ -85,13 +85,14 @@ class SparseLayer(nn.Module):
             vars(self).pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: v for name, v in super().__getstate__().items() if name not in _DERIVED}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in _DERIVED}
 
 
 _DERIVED = ("runner", "_expanded", "kernel")
 
 
-class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[misc]
+class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[override]
     pass
 
 
@@ -130,11 +131,11 @@ class _SparseConvolution(SparseLayer):
         return output if batched else output[0]
 
 
-class SparseConv1d(_SparseConvolution, nn.Conv1d):  # type: ignore[misc]
+class SparseConv1d(_SparseConvolution, nn.Conv1d):  # type: ignore[override]
     pass
 
 
-class SparseConv2d(_SparseConvolution, nn.Conv2d):  # type: ignore[misc]
+class SparseConv2d(_SparseConvolution, nn.Conv2d):  # type: ignore[override]
     pass
 
 
