@@ -71,7 +71,8 @@ class Example:
 
     def operations(self, module: nn.Module) -> Counter[str]:
         """How often each of torch's functions makes a tensor."""
-        with _Counting() as counting:
+        counting = _Counting()
+        with counting:
             self.outputs(module)
         return counting.counts
 

@@ -98,7 +98,7 @@ class SparseLinear(SparseLayer, nn.Linear):  # type: ignore[override]
 
 class _SparseConvolution(SparseLayer):
     groups: int
-    padding_mode: str
+    padding_mode: Any
 
     @cached_property
     def _window(self) -> kinds.Window:
