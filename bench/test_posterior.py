@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from known_draws import jittered_posterior
-from softleap.posterior.posterior import Posterior, load
+from softleap import Posterior, load
 
 
 def mlp(*widths):

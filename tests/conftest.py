@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,6 +24,14 @@ def isa(request):
     _native.select_isa(request.param)
     yield request.param
     _native.select_isa(before)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Calling it presses Ctrl-C, even in a background job, whose shell has that ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
 
 
 @pytest.fixture

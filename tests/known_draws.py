@@ -4,9 +4,9 @@ import copy
 
 import torch
 
-from softleap.fitting.finish import finish
-from softleap.fitting.problem import Problem
-from softleap.fitting.run import Run
+from softleap.fitting.finish import History, finish
+from softleap.fitting.preparation import prepare
+from softleap.fitting.run import Report
 from softleap.posterior.posterior import Posterior
 from softleap.priors import SpikeSlab
 
@@ -16,7 +16,7 @@ def jittered_run(problem, chains=2, draws=10, spread=0.1, zeros=0.7, **fields):
     store = problem.new_store(chains, draws, zeros)
     for chain in range(chains):
         weights = []
-        for sampled in problem.sampled:
+        for sampled in problem.model.sampled:
             start = sampled.value.detach()
             values = start + spread * torch.randn(draws, *start.shape, dtype=start.dtype)
             if isinstance(sampled.prior, SpikeSlab):
@@ -25,18 +25,28 @@ def jittered_run(problem, chains=2, draws=10, spread=0.1, zeros=0.7, **fields):
                 values.flatten(1).scatter_(1, scores.topk(count, sorted=False).indices, 0.0)
             weights.append(values)
         noise = None
-        if problem.infers_noise:
-            noise = problem.noise * (0.5 + torch.rand(draws, len(problem.noise)))
+        if problem.noise.is_inferred:
+            noise = torch.from_numpy(problem.noise.start)
+            noise = noise * (0.5 + torch.rand(draws, len(noise)))
         store.extend(chain, weights, noise)
-    return Run(store, **{"method": "exact", "temperature": 1.0, **fields})
+    return Report(store, **{"method": "exact", "temperature": 1.0, **fields})
 
 
-def finished(problem, run):
-    return Posterior(finish(problem, run, seed=0))
+def finished(problem, run, **history):
+    return Posterior(finish(problem, run, History(**history)))
+
+
+def total_nll(problem, weights=None, sigma=None):
+    """Of all the data, without the Gaussian's normalising constant."""
+    weights = problem.model.weights if weights is None else weights
+    factors = problem.noise.term_weights(problem.noise.start if sigma is None else sigma)
+    chunks = problem.data.chunks()
+    terms = sum(problem.likelihood.terms(problem.model.at(weights, b.inputs), b) for b in chunks)
+    return terms @ terms.new_tensor(factors)
 
 
 def jittered_posterior(model, data, likelihood, prior="auto", sparsity=None, **choices):
-    problem = Problem(model, data, likelihood, prior=prior, sparsity=sparsity)
+    problem = prepare(model, data, likelihood, prior=prior, sparsity=sparsity)
     if sparsity is not None:
         choices = {"zeros": sparsity, "sparsity": sparsity, **choices}
     return finished(problem, jittered_run(problem, **choices))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from bench.paper.runs import Result
-from softleap.posterior.metrics import classification_metrics
+from softleap.model.likelihoods.classes import classification_metrics
 
 Summary = dict[str, Any]  # one row of a table: its label, the paper's figures, and each seed's run
 

@@ -7,12 +7,14 @@ from softleap import kernels
 from softleap.compression.compressed import Compressed
 from softleap.compression.front import compress
 from softleap.fitting.front import fit
+from softleap.fitting.progress import Progress
+from softleap.loading import load
 from softleap.optim.ihl_adam import IHLAdam
 from softleap.optim.nshmc import NSHMC
 from softleap.optim.order import CostOrder, StagedOrder
 from softleap.optim.stochastic_nshmc import StochasticNSHMC
 from softleap.posterior.diagnostics import SamplingWarning
-from softleap.posterior.posterior import Posterior, load
+from softleap.posterior.posterior import Posterior
 from softleap.posterior.prediction import Prediction
 from softleap.priors import DoublePareto, Flat, Laplace, Normal, SpikeSlab
 
@@ -29,6 +31,7 @@ __all__ = [
     "Normal",
     "Posterior",
     "Prediction",
+    "Progress",
     "SamplingWarning",
     "SpikeSlab",
     "StagedOrder",

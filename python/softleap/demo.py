@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from softleap import NSHMC, IHLAdam, fit
+from softleap.model.likelihoods.classes import classification_metrics
 from softleap.posterior.diagnostics import SamplingWarning
-from softleap.posterior.metrics import classification_metrics
 
 Split = tuple[Tensor, Tensor]
 

@@ -1,13 +1,16 @@
 """Every ordinary form of data gives the same problem; bad data is refused with the cause."""
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import torch
+from scipy import sparse
 from torch import nn
 from torch.utils import data as td
 
 from softleap._support import memory
-from softleap.fitting.problem import Problem
+from softleap.fitting.preparation import prepare
 
 ROWS = 50
 GENERATOR = torch.Generator().manual_seed(0)
@@ -39,12 +42,16 @@ def read_only(array):
 
 
 def everything(problem):
-    inputs, targets = zip(*problem.chunks(), strict=True)
+    inputs, targets, _ = zip(*problem.data.chunks(), strict=True)
     return torch.cat([x for (x,) in inputs]), torch.cat(targets)
 
 
 def classifier(data):
-    return Problem(nn.Linear(4, 2), data, "categorical")
+    return prepare(nn.Linear(4, 2), data, "categorical")
+
+
+def loader(sampler):
+    return td.DataLoader(Examples(), 16, sampler=sampler)
 
 
 FORMS = {
@@ -64,6 +71,24 @@ FORMS = {
     "object array": lambda: (X.numpy().astype(object), Y),
     "needs a gradient": lambda: (X.clone().requires_grad_() * 1, Y),
     "sparse tensor": lambda: (X.to_sparse(), Y),
+    "labels from 1": lambda: (X, Y + 1),
+    "labels of -1 and 1": lambda: (X, 2.0 * Y - 1),
+    "text labels": lambda: (X, np.array(["no", "yes"])[Y]),
+    "SciPy's sparse matrix": lambda: (sparse.csr_matrix(X.numpy()), Y),
+    "pandas": lambda: (pd.DataFrame(X.numpy()).astype({0: int}), pd.Categorical(Y.numpy())),
+    "polars": lambda: (pl.DataFrame(X.numpy()), pl.Series(np.array(["no", "yes"])[Y])),
+    "dict": lambda: {"input": X, "id": Y, "labels": Y},
+    "dict with another name": lambda: {"pixels": X, "y": Y},
+    "Dataset of dicts": lambda: Examples(lambda x, y: {"input": x.tolist(), "class": int(y)}),
+    "Dataset with text": lambda: Examples(lambda x, y: (x, ["no", "yes"][y])),
+    "loader with a short epoch": lambda: loader(td.RandomSampler(X, num_samples=9)),
+    "loader with a long epoch": lambda: loader(td.RandomSampler(X, num_samples=3000)),
+    "loader with replacement": lambda: loader(td.RandomSampler(X, replacement=True)),
+    "distributed loader": lambda: loader(td.DistributedSampler(X, 1, 0)),
+    "loader of single rows": lambda: td.DataLoader(Examples()),
+    "loader with its own batches": lambda: td.DataLoader(
+        Examples(), batch_sampler=[range(1, ROWS, 2), range(0, ROWS, 2)]
+    ),
     "TensorDataset": lambda: td.TensorDataset(X, Y),
     "Dataset": Examples,
     "Dataset of arrays": lambda: Examples(lambda x, y: (x.double().numpy(), int(y))),
@@ -107,20 +132,21 @@ def changed(tensor, index, value):
         ((X * np.nan, Y), "inputs hold NaN, first in example 0"),
         ((changed(X, 7, 1e300), Y), "infinite value .* example 7"),
         ((X, changed(Y, 49, np.nan)), "targets hold NaN, first in example 49"),
-        ((X, Y + 1), "label 2 is out of range"),
-        ((X, Y - 1), "label -1 is out of range"),
+        ((X, changed(Y, 3, 2)), r"tells 2 classes apart, but the data has 3 labels \(0, 1, 2\)"),
         ((X, Y + 0.5), "whole numbers"),
         ((X[:0], Y[:0]), "empty"),
         ([], "empty"),
         ((X, Y[:-1]), r"mismatched lengths: \[50, 49\]"),
         (X, "no targets"),
         ((X[:, :3], Y), "cannot take a batch of inputs"),
-        ((X, ["cat"] * ROWS), "numeric"),
+        ((X, ["cat"] * ROWS), "has 1 labels"),
+        ((["cat"] * ROWS, Y), "numeric"),
+        ((X, ["cat", None] * 25), "missing values"),
         ((X.to(torch.complex64), Y), "complex"),
         ((np.ma.masked_equal(X.numpy(), 0), Y), "masked"),
-        (Examples(lambda x, y: {"x": x, "y": y}), "mapping with keys"),
+        (Examples(lambda x, y: {"a": x, "b": y}), "which of .* is the target: give target="),
+        (Examples(lambda x, y: (x[: 1 + y], y)), "differ in shape.*collate_fn"),
         ("train.csv", "not str"),
-        (td.DataLoader(Examples(), sampler=td.WeightedRandomSampler([1] * ROWS, 9)), "replacement"),
     ],
 )
 def test_bad_data_is_refused_with_the_cause(data, cause):
@@ -133,57 +159,57 @@ def test_big_data_is_read_in_chunks_and_batches(monkeypatch, data):
     monkeypatch.setattr(memory, "HELD_DATA_BYTES", 100)
     monkeypatch.setattr(memory, "CHUNK_BYTES", 200)
     problem = classifier(data())
-    assert problem.resident is None
-    assert max(len(y) for _, y in problem.chunks()) < 10
+    assert problem.data.resident is None
+    assert max(len(y) for _, y, _ in problem.data.chunks()) < 10
     assert torch.equal(everything(problem)[0], X)
-    x = torch.cat([x for (x,), _ in problem.batches(16, seed=1)])
+    x = torch.cat([x for (x,), *_ in problem.data.batches(16, seed=1)])
     assert sorted(x.tolist()) == sorted(X.tolist()) and not torch.equal(x, X)
-    assert torch.equal(x, torch.cat([x for (x,), _ in problem.batches(16, seed=1)]))
+    assert torch.equal(x, torch.cat([x for (x,), *_ in problem.data.batches(16, seed=1)]))
 
 
 def test_a_small_dataset_is_not_read_again():
     examples = Examples()
     problem = classifier(examples)
     reads = examples.reads
-    list(problem.batches(8, seed=0))
+    list(problem.data.batches(8, seed=0))
     assert examples.reads == reads
 
 
 def test_augmentation_stays_live_until_frozen():
     problem = classifier(Examples(lambda x, y: (x + torch.randn(4), y)))
     assert not torch.equal(everything(problem)[0], everything(problem)[0])
-    problem.freeze_data()
+    problem = problem.with_fixed_data()
     assert torch.equal(everything(problem)[0], everything(problem)[0])
 
 
 def test_token_ids_stay_integers():
     model = nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(8, 2))
-    x, _ = everything(Problem(model, (X.to(torch.uint8), Y), "categorical"))
+    x, _ = everything(prepare(model, (X.to(torch.uint8), Y), "categorical"))
     assert torch.equal(x, X.long()) and x.dtype == torch.int64
 
 
 def test_a_vector_of_inputs_is_one_feature():
     assert torch.equal(
-        everything(Problem(nn.Linear(1, 2), (X[:, 0], Y), "categorical"))[0], X[:, :1]
+        everything(prepare(nn.Linear(1, 2), (X[:, 0], Y), "categorical"))[0], X[:, :1]
     )
 
 
 @pytest.mark.parametrize("data", [(X, X + 1, Y), ((X, X + 1), Y)])
 def test_several_inputs(data):
-    (((first, second), _),) = Problem(nn.Bilinear(4, 4, 2), data, "categorical").chunks()
+    (((first, second), *_),) = prepare(nn.Bilinear(4, 4, 2), data, "categorical").data.chunks()
     assert torch.equal(first, X) and torch.equal(second, X + 1)
 
 
 def test_a_model_that_overwrites_its_input_never_sees_the_users_tensor():
     x = X - 4
-    problem = Problem(nn.Sequential(nn.ReLU(True), nn.Linear(4, 2)), (x, Y), "categorical")
-    for inputs, _ in problem.chunks():
-        problem.model(*inputs)
+    problem = prepare(nn.Sequential(nn.ReLU(True), nn.Linear(4, 2)), (x, Y), "categorical")
+    for inputs, *_ in problem.data.chunks():
+        problem.model(inputs)
     assert torch.equal(x, X - 4) and torch.equal(everything(problem)[0], X - 4)
 
 
 def test_batch_norm_never_gets_a_single_row():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
-    problem = Problem(model, (X[:49], Y[:49]), "categorical")
-    sizes = [len(y) for _, y in problem.batches(2, seed=0)]
-    assert min(sizes) >= 2 and sum(sizes) == 49 and len(sizes) == problem.batch_count(2)
+    problem = prepare(model, (X[:49], Y[:49]), "categorical")
+    sizes = [len(y) for _, y, _ in problem.data.batches(2, seed=0)]
+    assert min(sizes) >= 2 and sum(sizes) == 49 and len(sizes) == problem.data.batch_count(2)

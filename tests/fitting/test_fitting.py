@@ -2,7 +2,6 @@
 
 import copy
 import random
-import signal
 
 import numpy as np
 import pytest
@@ -11,8 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import softleap as sl
-from known_draws import jittered_run
-from softleap.fitting import front as fitting
 
 X = torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
@@ -26,18 +23,9 @@ def fit(model=None, data=(X, Y), likelihood="categorical", **choices):
     return sl.fit(model, data, likelihood, **{"progress": False, **choices})
 
 
-@pytest.fixture
-def loops(monkeypatch):
-    """Replaces both loops; the list gets the method, problem and dropout mode of each call."""
-    calls = []
-    for method in QUICK:
-
-        def sample(problem, options, method=method):
-            calls.append((method, problem, problem.model.training))
-            return jittered_run(problem, method=method, draws=3)
-
-        monkeypatch.setattr(fitting, f"sample_{method}", sample)
-    return calls
+def first_look(*given, **choices):
+    """The summary of a fit that is stopped as soon as it calls back."""
+    return fit(*given, callback=sl.Progress.stop, **choices).summary()
 
 
 @pytest.mark.parametrize("method", QUICK)
@@ -59,12 +47,14 @@ def test_a_seed_reproduces_and_the_callers_state_is_untouched(method):
     assert (generators[2] == np.random.get_state()[1]).all()
 
 
-def test_without_a_seed_torchs_generator_governs(loops):
-    model = nn.Linear(3, 2)
+def test_without_a_seed_torchs_generator_governs():
+    model, quick = nn.Linear(3, 2), QUICK["minibatch"]
     torch.manual_seed(5)
-    first, second = (fit(model).draws["weight"] for _ in range(2))
+    first, second = (fit(model, **quick).draws["weight"] for _ in range(2))
     torch.manual_seed(5)
-    assert torch.equal(fit(model).draws["weight"], first) and not torch.equal(first, second)
+    assert torch.equal(fit(model, **quick).draws["weight"], first) and not torch.equal(
+        first, second
+    )
 
 
 def test_a_checkpoint_supplies_the_seed(tmp_path):
@@ -96,26 +86,16 @@ def test_raw_columns_and_targets_give_the_least_squares_answer():
     assert ((draws.mean(0) - answer) / draws.std(0)).abs().max() < 0.4
 
 
-def test_auto_chooses_by_cost_and_keeps_the_posterior(loops, monkeypatch):
-    fit()
-    monkeypatch.setattr(fitting, "EXACT_COST_LIMIT", 10)
-    fit()
-    (cheap, small, cheap_dropout), (dear, large, dear_dropout) = loops
-    assert (cheap, dear) == ("exact", "minibatch")
-    assert small.user_priors == large.user_priors and not cheap_dropout and not dear_dropout
-
-
-def test_auto_counts_the_activations_of_a_narrow_network(loops):
-    """Under three million multiply-adds, but hours of exact sampling."""
-    x = torch.randn(90_000, 1)
-    fit(nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), (x, x), "gaussian")
-    assert loops[0][0] == "minibatch"
+def test_auto_chooses_by_cost_and_keeps_the_posterior():
+    model = nn.Sequential(nn.Linear(3, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 2))
+    cheap, dear = first_look(draws=10), first_look(model, (X.repeat(100, 1), Y.repeat(100)))
+    assert (cheap.method, dear.method) == ("exact", "minibatch")
+    assert cheap.priors["weight"] == dear.priors["0.weight"]
 
 
 @pytest.mark.parametrize("choice", [{"sparsity": 0.5}, {"epochs": 2}, {"temperature": 0}])
-def test_some_arguments_imply_minibatches(loops, choice):
-    fit(**choice)
-    assert loops[0][0] == "minibatch"
+def test_some_arguments_imply_minibatches(choice):
+    assert first_look(**choice).method == "minibatch"
     with pytest.raises(ValueError, match=f'{next(iter(choice))}=.* method="exact"'):
         fit(method="exact", **choice)
 
@@ -132,6 +112,18 @@ def test_some_arguments_imply_minibatches(loops, choice):
         ({"lr": "0.1"}, "lr must be a number"),
         ({"draws": 0}, "draws must be at least 1"),
         ({"chains": 2.5}, "chains must be a whole number"),
+        ({"validation": 1.5}, "validation must be"),
+        ({"validation": True}, "validation must be"),
+        ({"validation": (X[:, :2], Y)}, "cannot take"),
+        ({"validation": (X, Y + 7)}, "validation: label 8 is out of range"),
+        ({"patience": 3, "validation": False}, "needs validation="),
+        ({"callback": 3}, "callback must be a function"),
+        ({"warmup": 10, "epochs": 2}, "warmup= is for the exact sampler"),
+        ({"target_accept": 1}, "target_accept must be"),
+        ({"class_weight": {5: 2.0}}, r"names \[5\], but the classes are \[0, 1\]"),
+        ({"class_weight": [1, 2, 3]}, "there are 2 classes"),
+        ({"sample_weight": [1, 2]}, "there are 64 examples"),
+        ({"sample_weight": -torch.ones(64)}, "at least 0"),
         ({"seed": -1}, "seed must be"),
         ({"checkpoint": "no/such/folder/file"}, "does not exist"),
         ({"model": nn.Linear}, "must be a torch.nn.Module"),
@@ -139,10 +131,9 @@ def test_some_arguments_imply_minibatches(loops, choice):
         ({"model": nn.Linear(3, 2, device="meta")}, "on meta"),
     ],
 )
-def test_bad_arguments_are_refused_before_sampling(loops, choices, cause):
+def test_bad_arguments_are_refused_before_sampling(choices, cause):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=cause):
-        fit(**choices)
-    assert not loops
+        fit(**{"callback": pytest.fail, **choices})
 
 
 def test_draws_that_cannot_fit_are_refused():
@@ -150,42 +141,8 @@ def test_draws_that_cannot_fit_are_refused():
         fit(draws=10**13)
 
 
-def test_an_interrupt_keeps_the_draws_so_far(monkeypatch):
-    def interrupted(problem, options):
-        run = jittered_run(problem, interrupted=True, acceptance=[0.7, 0.8])
-        run.draws.counts = counts
-        return run
-
-    monkeypatch.setattr(fitting, "sample_exact", interrupted)
-    counts = [0, 9]
-    with pytest.warns(sl.SamplingWarning, match="interrupted: it kept 1 chain.* of 9 draws"):
-        assert fit().summary().acceptance == [0.8]
-    counts = [0, 0]
-    with pytest.raises(KeyboardInterrupt):
-        fit()
-
-
-def test_an_interrupt_just_after_the_last_draw_loses_nothing(loops, monkeypatch):
-    finish, presses = fitting.finish, 1
-
-    def interrupted(*given):
-        for _ in range(presses):
-            signal.raise_signal(signal.SIGINT)
-        return finish(*given)
-
-    monkeypatch.setattr(fitting, "finish", interrupted)
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert fit().summary().draws == 3
-        presses = 2
-        with pytest.raises(KeyboardInterrupt):
-            fit()
-    finally:
-        assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
-
-
-def test_inference_mode_changes_nothing(loops, tmp_path):
-    post = fit(nn.Linear(3, 2), sparsity=0.5)
+def test_inference_mode_changes_nothing(tmp_path):
+    post = fit(nn.Linear(3, 2), sparsity=0.5, epochs=10)
     with torch.inference_mode():
         post.save(tmp_path / "p")
         loaded = sl.load(tmp_path / "p", nn.Linear(3, 2))
@@ -211,8 +168,8 @@ def with_old_style_pruning():
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_unusual_modules(loops, make, tmp_path):
-    post = fit(make())
+def test_unusual_modules(make, tmp_path):
+    post = fit(make(), **QUICK["minibatch"])
     post.save(tmp_path / "p")
     assert_close(sl.load(tmp_path / "p", make()).predict(X).mean, post.predict(X).mean)
     make().load_state_dict(post.mean())

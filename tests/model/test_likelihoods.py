@@ -3,16 +3,16 @@ import torch
 from torch import distributions, nn
 from torch.nn import functional as F
 
-from softleap.fitting.problem import Problem
-from softleap.model.likelihoods import choose_likelihood
+from known_draws import total_nll
+from softleap import Normal
+from softleap.fitting.preparation import prepare
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 LABELS = (X[:, 0] > 0).long()
 
 
 def start_nll(model, y, likelihood, x=X, **choices):
-    problem = Problem(model, (x, y), likelihood, **choices)
-    return sum(problem.nll(problem.model(*x), y) for x, y in problem.chunks())
+    return total_nll(prepare(model, (x, y), likelihood, **choices))
 
 
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])
@@ -63,14 +63,14 @@ def test_a_label_per_position(layer):
         ([nn.Linear(3, 1)], LABELS, "categorical", 'one output.*"bernoulli"'),
         ([nn.Linear(3, 2), nn.Sigmoid()], LABELS, "categorical", "ends in a sigmoid"),
         ([nn.Linear(3, 2), nn.Softmax(0)], LABELS, "categorical", "wrong dimension"),
-        ([nn.Linear(3, 2)], torch.full((40, 2), 0.5), "categorical", "one-hot"),
+        ([nn.Linear(3, 2)], torch.full((40, 2), 0.7), "categorical", "one-hot"),
         ([nn.Linear(3, 2)], LABELS, "bernoulli", '"categorical"'),
-        ([nn.Linear(3, 1)], 2 * LABELS - 1, "bernoulli", "label -1 is out of range"),
+        ([nn.Linear(3, 1)], torch.arange(40) % 3, "bernoulli", "has 3 labels"),
         ([nn.Linear(3, 1), nn.LogSigmoid()], LABELS, "bernoulli", "log-sigmoid"),
         ([nn.Linear(3, 1), nn.Softmax(1)], LABELS, "bernoulli", "always 1"),
         ([nn.Linear(3, 2)], X[:, 0], "gaussian", r"shape \(\).*\(2,\)"),
         ([nn.Linear(3, 1)], torch.ones(40), "gaussian", "constant.*noise="),
-        ([nn.GRU(3, 1)], X[:, 0], "gaussian", "one tensor"),
+        ([nn.GRU(3, 2)], X[:, 0], "gaussian", "one tensor.*output="),
         ([nn.Linear(3, 2)], LABELS, F.cross_entropy, "takes a mean"),
         ([nn.Linear(3, 1)], X[:, 0], lambda o, t: (o - t).square().sum(), "broadcast"),
         ([nn.Linear(3, 1)], X[:, :1], lambda o, t: (o - t).square(), "one differentiable number"),
@@ -79,15 +79,12 @@ def test_a_label_per_position(layer):
 )
 def test_a_mismatch_is_refused_with_the_cause(layers, y, likelihood, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
-        Problem(nn.Sequential(*layers), (X, y), likelihood)
+        prepare(nn.Sequential(*layers), (X, y), likelihood)
 
 
-@pytest.mark.parametrize("unlucky", [-5.0, 0.5])
-def test_a_run_of_chance_outputs_does_not_make_logits_something_else(unlucky):
-    """With a column like "year", one probe of eight outputs is all negative once in 256."""
-    outputs = iter([unlucky] * 16 + [5.0] * 64)
-
-    def probe():
-        return (torch.full((40, 1), next(outputs)) for _ in range(8))
-
-    assert not choose_likelihood("bernoulli", X[:, :1], LABELS, probe).probabilities
+def test_a_dominant_column_does_not_make_logits_something_else():
+    """With a column like "year" all rows share a sign, and a short probe would often see one."""
+    for seed in range(60):
+        torch.manual_seed(seed)
+        problem = prepare(nn.Linear(3, 1), (X + 2000, LABELS), "bernoulli", prior=Normal(1))
+        assert not problem.likelihood.probabilities

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from known_draws import finished, jittered_posterior, jittered_run
 from softleap import SpikeSlab
-from softleap.fitting.problem import Problem
-from softleap.fitting.run import Run
+from softleap.fitting.preparation import prepare
+from softleap.fitting.run import Report
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0)) + 2
 Y = (X[:, 0] > 2).long()
@@ -22,11 +22,11 @@ def normalised_net():
 
 def chosen(model, data, likelihood, chains, sparsity=None):
     """A posterior of a one-tensor model with exactly these draws."""
-    problem = Problem(model, data, likelihood, prior=SpikeSlab())
+    problem = prepare(model, data, likelihood, prior=SpikeSlab())
     store = problem.new_store(len(chains), len(chains[0]))
     for chain, draws in enumerate(chains):
         store.extend(chain, [torch.tensor(draws)[:, None]])
-    return finished(problem, Run(store, "exact", 1.0, sparsity))
+    return finished(problem, Report(store, "exact", 1.0, sparsity))
 
 
 def squared_error(output, target):
@@ -57,11 +57,11 @@ def test_sparse_model_is_a_draw_when_the_masked_mean_fits_badly():
 
 def test_dropping_an_off_centre_feature_adjusts_the_bias():
     x = X + torch.tensor([0, 2000, 0, 0])
-    problem = Problem(nn.Linear(4, 1), (x, X[:, 0]), "gaussian", prior=SpikeSlab())
+    problem = prepare(nn.Linear(4, 1), (x, X[:, 0]), "gaussian", prior=SpikeSlab())
     store = problem.new_store(1, 4)
     weights = torch.tensor([[0.9, 0.4, 0, 0], [0.9, 0, 0, 0], [1.1, 0, 0, 0], [1.1, 0, 0, 0]])
     store.extend(0, [weights[:, None], torch.zeros(4, 1)])
-    post = finished(problem, Run(store, "exact", 1.0))
+    post = finished(problem, Report(store, "exact", 1.0))
     model = post.sparse_model()
     assert_close(model.weight[0], post.mean()["weight"][0] * torch.tensor([1, 0, 0, 0]))
     assert_close(model(x).mean(), X[:, 0].mean(), atol=1e-3, rtol=0)
@@ -79,13 +79,13 @@ def test_sparse_model_meets_the_sparsity_and_is_a_plain_module(sparsity):
 
 
 def test_no_layer_is_pruned_to_nothing():
-    problem = Problem(normalised_net(), (X, Y), "categorical", sparsity=0.5)
+    problem = prepare(normalised_net(), (X, Y), "categorical", sparsity=0.5)
     store = problem.new_store(1, 10)
     for draw in range(10):  # the first layer is always included, and each of the last's rarely
-        weights = [s.value.detach().clone() for s in problem.sampled]
+        weights = [s.value.detach().clone() for s in problem.model.sampled]
         weights[4].view(-1)[torch.arange(40) != draw] = 0
         store.append(0, weights)
-    model = finished(problem, Run(store, "minibatch", 0.1, sparsity=0.5)).sparse_model()
+    model = finished(problem, Report(store, "minibatch", 0.1, sparsity=0.5)).sparse_model()
     assert model[3].weight.count_nonzero() == 1 and model[0].weight.count_nonzero() == 59
 
 
@@ -127,10 +127,10 @@ def test_sparse_model_says_what_to_pass():
         jittered_posterior(nn.Linear(4, 2), (X, Y), "categorical").sparse_model()
 
 
-def regression(**choices):
-    problem = Problem(nn.Linear(4, 1), (X, X[:, 0]), "gaussian", prior=SpikeSlab())
+def regression(interrupted=False, **choices):
+    problem = prepare(nn.Linear(4, 1), (X, X[:, 0]), "gaussian", prior=SpikeSlab())
     run = jittered_run(problem, **{"draws": 300, "zeros": 0.0, **choices})
-    return finished(problem, run)
+    return finished(problem, run, interrupted=interrupted)
 
 
 def test_summary_of_independent_draws():
@@ -153,7 +153,7 @@ def test_summary_of_a_minibatch_run():
         ({"interrupted": True}, "interrupted"),
         ({"draws": 3}, "no telling"),
         ({"zeros": 0.5, "chains": 8}, "chains disagree"),
-        ({"method": "minibatch", "draws": 8, "chains": 1}, "may understate"),
+        ({"method": "minibatch", "zeros": 0.5, "chains": 8}, "may understate"),
         ({"method": "minibatch", "spread": 9.0, "draws": 2}, "no better than a constant"),
     ],
 )
@@ -172,9 +172,7 @@ def test_to_arviz():
 def test_plot_shows_the_posteriors_own_figures(tmp_path):
     post = regression(zeros=0.5, traces={"nll": torch.arange(10.0).view(2, 5)})
     loss, _, zeros, reliability = post.plot((X, X[:, 0]), path=tmp_path / "plot.png").axes
-    assert loss.lines[1].get_ydata() == pytest.approx(
-        torch.arange(5, 10) + X[:, 0].std(correction=0).log()  # in the targets' units
-    )
+    assert loss.lines[1].get_ydata().tolist() == [5, 6, 7, 8, 9]
     assert [bar.get_width() for bar in zeros.patches] == [50]
     assert (
         reliability.collections[0].get_offsets()[-1, 1] == post.evaluate((X, X[:, 0]))["coverage"]
@@ -183,7 +181,7 @@ def test_plot_shows_the_posteriors_own_figures(tmp_path):
 
 
 def test_a_posterior_lets_go_of_the_training_data_and_can_pass_between_processes():
-    problem = Problem(normalised_net(), (X, Y), "categorical", prior=SpikeSlab())
+    problem = prepare(normalised_net(), (X, Y), "categorical", prior=SpikeSlab())
     post, watched = finished(problem, jittered_run(problem)), weakref.ref(problem)
     del problem
     gc.collect()

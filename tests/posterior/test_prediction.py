@@ -13,8 +13,8 @@ from torch.utils import data as td
 from known_draws import jittered_posterior, plain_outputs
 from softleap import SpikeSlab
 from softleap._support import memory
+from softleap.model.likelihoods.classes import classification_metrics
 from softleap.posterior import ensemble
-from softleap.posterior.metrics import classification_metrics
 from softleap.posterior.prediction import mixture_quantile
 
 X = torch.randn(90, 4, generator=torch.Generator().manual_seed(0))
@@ -147,8 +147,11 @@ def test_a_model_with_several_outputs(any_path):
     logs = distributions.Normal(means, log_scales.exp()[..., None]).log_prob(X[:, 0])
     expected = -logs.exp().mean((0, 1)).log().mean().item()
     assert post.evaluate((X, X[:, 0]))["nll"] == pytest.approx(expected, rel=1e-5)
-    with pytest.raises(TypeError, match="outputs"):
-        post.predict(X)
+    p = post.predict(X)
+    assert_close(p.mean, (means.mean((0, 1)), log_scales.mean()))
+    assert_close(
+        p.interval(0.8)[1], (means.flatten(0, 1).quantile(0.9, 0), log_scales.quantile(0.9))
+    )
 
 
 class Recurrent(nn.Module):

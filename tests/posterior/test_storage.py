@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from known_draws import jittered_posterior
+from softleap import load
 from softleap._support import files
-from softleap.posterior.posterior import load
 
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
@@ -18,7 +18,7 @@ Y = (X[:, 0] > 0).long()
 def network(activation=nn.ReLU, width=8, outputs=2):
     layers = nn.Linear(4, 4), nn.Linear(4, width), nn.BatchNorm1d(width), activation()
     model = nn.Sequential(*layers, nn.Linear(width, outputs))
-    model[0].requires_grad_(False)
+    model[0].requires_grad_(False).load_state_dict({"weight": X[:4], "bias": X[4]})
     return model
 
 
@@ -92,12 +92,12 @@ def test_a_truncated_file(saved, length):
 
 
 def test_other_files(saved):
-    tensors, header = files.read(saved, "posterior", 1)
-    files.write(saved, "posterior", 2, tensors, header)
-    with pytest.raises(ValueError, match="version 2, newer"):
+    tensors, header = files.read(saved, "posterior", 2)
+    files.write(saved, "posterior", 3, tensors, header)
+    with pytest.raises(ValueError, match="version 3, newer"):
         load(saved, network())
     del tensors["draws/values/1.bias"]
-    files.write(saved, "posterior", 1, tensors, header)
+    files.write(saved, "posterior", 2, tensors, header)
     with pytest.raises(ValueError, match=r"damaged.*1\.bias"):
         load(saved, network())
     safetensors.torch.save_file(network().state_dict(), saved)

@@ -55,7 +55,8 @@ def test_a_half_filled_store_resumes():
 )
 def test_ragged_chains_keep_the_most_draws(counts, kept, length):
     store, given = filled(counts)
-    assert store.keep_rectangle() == kept
+    store, chains = store.rectangle()
+    assert chains == kept
     for place, name in enumerate(SLOTS):
         assert torch.equal(store.whole(name), torch.stack([given[c][place][:length] for c in kept]))
 

@@ -135,6 +135,36 @@ def parsing(path: FilePath) -> Iterator[None]:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
+def portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that a file can hold: it takes neither complex nor sparse tensors, nor two that
+    share memory. A suffix, which no module's tensor can have, marks the parts."""
+    plain = {}
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            entries = tensor.to_sparse().coalesce()
+            plain[f"{name}..indices"] = entries.indices().clone()
+            plain[f"{name}..shape"] = torch.tensor(entries.shape)
+            tensor = entries.values()
+        if tensor.is_complex():
+            plain[f"{name}..imag"] = tensor.resolve_conj().imag.detach().clone()
+            tensor = tensor.real
+        plain[name] = tensor.detach().clone()
+    return plain
+
+
+def restored(plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes ``portable``."""
+    tensors = {name: tensor for name, tensor in plain.items() if ".." not in name}
+    for name in tensors:
+        if (imag := plain.get(f"{name}..imag")) is not None:
+            tensors[name] = torch.complex(tensors[name], imag)
+        if (indices := plain.get(f"{name}..indices")) is not None:
+            shape = plain[f"{name}..shape"].tolist()
+            entries = torch.sparse_coo_tensor(indices, tensors[name], shape, check_invariants=True)
+            tensors[name] = entries.coalesce()
+    return tensors
+
+
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 

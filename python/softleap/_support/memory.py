@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
 import torch
 
 # Activations of one pass. Larger chunks leave the cache and run no faster on a CPU.
@@ -12,10 +16,40 @@ HELD_DATA_BYTES = 512 << 20
 DEFAULT_DRAWS_BYTES = 1 << 30
 
 
-def available_bytes() -> int:
+# A control group's limit, its use, and the part of that which is cache to be dropped on demand.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+@cache
+def _limiting_groups(root: Path) -> list[tuple[Path, str]]:
+    """This process's control groups and their ancestors, where they limit its memory."""
+    found = []
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, kind, own = line.split(":", 2)
+            for name in (Path(own), *Path(own).parents) if kind in _GROUP_FILES else ():
+                folder = root / "sys/fs/cgroup" / kind / name.relative_to("/")
+                with suppress(OSError, ValueError):  # no such group here, or "max"
+                    if int((folder / _GROUP_FILES[kind][0]).read_text()) < 2**60:
+                        found.append((folder, kind))
+    return found
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """The least that the machine, or a container's limit, leaves. psutil sees only the first."""
     import psutil
 
-    return int(psutil.virtual_memory().available)
+    left = [int(psutil.virtual_memory().available)]
+    for folder, kind in _limiting_groups(root):
+        *files, spare = _GROUP_FILES[kind]
+        with suppress(OSError, ValueError):
+            limit, used = (int((folder / name).read_text()) for name in files)
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            left.append(max(limit - used + int(stats.get(spare, 0)), 0))
+    return min(left)
 
 
 def format_bytes(count: float) -> str:

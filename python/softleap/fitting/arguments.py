@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from softleap.fitting.run import Options
-from softleap.model import likelihoods
+from softleap.model.likelihoods.choice import NAMED
 
 METHODS = ("auto", "exact", "minibatch")
-_MINIBATCH_ONLY = ("sparsity", "epochs", "batch_size", "lr", "checkpoint")
+_MINIBATCH_ONLY = ("sparsity", "epochs", "batch_size", "lr")
+_EXACT_ONLY = ("warmup", "target_accept")
 
 
 def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int | None:
@@ -45,13 +47,30 @@ def checkpoint_path(value: str | os.PathLike[str] | None) -> Path | None:
         raise IsADirectoryError(f"checkpoint must name a file, but {path} is a folder")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the checkpoint's folder {path.parent} does not exist")
+    tempfile.TemporaryFile(dir=path.parent).close()  # later failures only warn
     return path
 
 
-def check_likelihood(likelihood: object, noise: object) -> None:
-    if likelihood not in likelihoods.NAMES and not callable(likelihood):
+def check_validation(validation: Any, patience: int | None) -> None:
+    is_share = isinstance(validation, numbers.Real)
+    if is_share and not 0 <= validation < 1:
         raise ValueError(
-            f"likelihood must be one of {likelihoods.NAMES} or a function of (output, target), "
+            f"validation must be data, a share of the examples below 1, or False, not {validation}"
+        )
+    if patience is not None and (validation is None or (is_share and not validation)):
+        raise ValueError("patience= watches the held-out NLL, so it needs validation=")
+
+
+def target_accept(value: Any) -> float | None:
+    if (share := real("target_accept", value, below=1)) == 0:
+        raise ValueError("target_accept must be above 0")
+    return share
+
+
+def check_likelihood(likelihood: object, noise: object) -> None:
+    if not callable(likelihood) and not (isinstance(likelihood, str) and likelihood in NAMED):
+        raise ValueError(
+            f"likelihood must be one of {tuple(NAMED)} or a function of (output, target), "
             f"not {likelihood!r}"
         )
     if noise is not None and likelihood != "gaussian":
@@ -59,7 +78,7 @@ def check_likelihood(likelihood: object, noise: object) -> None:
 
 
 def required_method(method: str, options: Options) -> str:
-    """``method``, or "minibatch" if it is "auto" and an argument leaves no choice."""
+    """``method``, unless it is "auto" and an argument leaves no choice."""
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}")
     given = [f"{name}=" for name in _MINIBATCH_ONLY if getattr(options, name) is not None]
@@ -69,4 +88,8 @@ def required_method(method: str, options: Options) -> str:
             f'{" and ".join(given)} cannot be used with method="exact"'
             + (": for exact zeros there, use prior=SpikeSlab()" if "sparsity=" in given else "")
         )
-    return "minibatch" if given else method
+    exact = [f"{name}=" for name in _EXACT_ONLY if getattr(options, name) is not None]
+    if exact and (given or method == "minibatch"):
+        other = " and ".join(given) or 'method="minibatch"'
+        raise ValueError(f"{' and '.join(exact)} is for the exact sampler, and {other} is not")
+    return "minibatch" if given else "exact" if exact else method

@@ -1,26 +1,27 @@
-"""Everything that a posterior needs from the training data, worked out once after sampling."""
+"""Everything that a posterior needs from the data, worked out from a sampler's report."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor
 
-from softleap._support.torch_private import tree_leaves
-from softleap.data import sources
+from softleap.data.sources import Source
+from softleap.fitting import checks
 from softleap.fitting.problem import Problem
-from softleap.fitting.run import Run
-from softleap.model import batchnorm, models
-from softleap.model.likelihoods import Categorical, Custom, Gaussian
+from softleap.fitting.run import Report
+from softleap.fitting.scoring import Predictor, Weights, refit_noise
+from softleap.model.likelihoods.base import Evaluation
+from softleap.model.outputs import leaves_of
 from softleap.posterior import estimates, metrics
 from softleap.posterior.ensemble import Ensemble
 from softleap.posterior.record import Monitors, Record
 from softleap.posterior.storage import Contents
-from softleap.posterior.store import NOISE, DrawStore, Slot
-
-Weights = Mapping[str, Tensor]
+from softleap.posterior.store import DrawStore
 
 _MONITORED = 24
 _SCORED_ROWS = 1024
@@ -28,24 +29,14 @@ _SCORED_ROWS = 1024
 _SCORING_COST, _MIN_SCORED, _MAX_SCORED = 1e9, 4, 50
 
 
-def _statistics(
-    problem: Problem, draws: int, chains: int, weights: Callable[[int, int], Weights]
-) -> DrawStore:
-    """BatchNorm statistics for ``weights(chain, draw)``, from the fixed sample of the data."""
-    live = batchnorm.statistics(problem.batch_norms)
-    slots = {name: Slot(tuple(value.shape)) for name, value in live.items()}
-    store = DrawStore(slots, chains, draws, problem.dtype)
-    inputs = problem.user_inputs
-    parts = sources.slices(len(inputs[0]), problem.chunk_rows)
-    chunks = [tuple(x[part] for x in inputs) for part in parts]
-    for chain in range(chains if live else 0):
-        for draw in range(draws):
-            models.assign(
-                problem.model, {k: v for k, v in weights(chain, draw).items() if k != NOISE}
-            )
-            batchnorm.recalibrate(problem.model, problem.batch_norms, chunks)
-            store.append(chain, list(live.values()))
-    return store
+@dataclass(frozen=True)
+class History:
+    """What the driver knows of a run."""
+
+    seed: int = 0
+    ending: str | None = None  # how far it had come, if it is unfinished
+    interrupted: bool = False
+    curve: dict[str, list[float]] = field(default_factory=dict)
 
 
 def _one_per_chain(like: DrawStore, weights: Iterable[Weights]) -> DrawStore:
@@ -58,8 +49,9 @@ def _one_per_chain(like: DrawStore, weights: Iterable[Weights]) -> DrawStore:
 
 def _pruned(
     problem: Problem,
+    predictor: Predictor,
     ensemble: Ensemble,
-    sample: sources.Source,
+    sample: Source,
     nlls: Tensor,
     every: int,
     sparsity: float | None,
@@ -72,9 +64,8 @@ def _pruned(
         for chain in range(chains)
     ]
     masked = _one_per_chain(store, means)
-    masked.attach(_statistics(problem, 1, chains, lambda chain, _: means[chain]))
-    masked_ensemble = Ensemble(problem.model, masked, ensemble.input_dims)
-    masked_nlls = metrics.draw_nlls(masked_ensemble, problem.likelihood, sample)[:, 0]
+    masked.attach(predictor.statistics(1, chains, lambda chain, _: means[chain]))
+    masked_nlls = metrics.draw_nlls(ensemble.of(masked), problem.likelihood, sample)[:, 0]
 
     def choose(chain: int) -> Weights:
         if masked_nlls[chain] > nlls[chain].mean():
@@ -92,84 +83,130 @@ def _pruned(
 
 def _monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
     """One prediction for each of a few examples: its label's log-probability, or an output."""
-    fields = tuple(field[:_MONITORED] for field in problem.subset_fields)
-    likelihood, rows, parts = problem.likelihood, 0, []
-    for block in ensemble.blocks(sources.Columns(fields)):
+    source, rows, parts = problem.sample.source.head(_MONITORED), 0, []
+    for groups, y in metrics.labelled(ensemble, problem.likelihood, source):
         for_block = []
-        for group in ensemble.groups(block):
-            output = next(leaf for leaf in tree_leaves(group.output) if isinstance(leaf, Tensor))
-            if isinstance(likelihood, Categorical):
-                labels = problem.subset[1][block.first_row : block.first_row + block.rows]
-                output = metrics.label_log_probabilities(likelihood, output, labels)
-            values = output.reshape(len(output), block.rows, -1)
-            row = torch.arange(block.rows, device=values.device)
+        for group in groups:
+            values = problem.likelihood.monitored(group, y)
+            values = values.reshape(len(values), len(y), -1)
+            row = torch.arange(len(y), device=values.device)
             for_block.append(values[:, row, (row + rows) % values.shape[2]].cpu())
         parts.append(torch.cat(for_block))
-        rows += block.rows
+        rows += len(y)
     return torch.cat(parts, 1).reshape(len(ensemble.store.counts), ensemble.store.capacity, rows)
 
 
-def _is_no_better_than_a_constant(problem: Problem, scores: Mapping[str, float]) -> bool:
-    targets = problem.subset_fields[-1][:_SCORED_ROWS].cpu()
-    values = problem.likelihood.targets(targets, torch.float64)
-    if isinstance(problem.likelihood, Gaussian):
-        variance = values.reshape(-1, problem.likelihood.columns).var(0, correction=0).mean()
-        return scores["rmse"] ** 2 > float(variance)
-    shares = values.long().flatten().bincount() / values.numel()
-    return scores["nll"] > float(torch.special.entr(shares).sum())
+def _failed_checks(
+    problem: Problem, ensemble: Ensemble, report: Report, found: Evaluation, source: Source
+) -> Iterator[str]:
+    """``found`` is for ``source``: the held-out rows, or else some training rows."""
+    is_held_out, is_minibatch = problem.held_out is not None, report.method == "minibatch"
+    # Weights aim the fit at other shares of the examples than those that are scored.
+    is_weighted = source.weights is not None or problem.data.intake.class_weight is not None
+    is_weighted |= problem.data.source.weights is not None
+    # The exact sampler's own failures show in R-hat.
+    if (is_held_out or is_minibatch) and not is_weighted:
+        constant = metrics.constant_nll(ensemble, problem.likelihood, source)
+        rows = "the held-out examples" if is_held_out else "its training data"
+        yield from checks.against_a_constant(found.metrics["nll"], constant, rows, report.method)
+    if is_held_out and not is_weighted:
+        yield from checks.calibration(found, len(source), not problem.noise.is_inferred)
+    if is_minibatch and "nll" in report.traces:
+        yield from checks.descent(report.traces["nll"])
 
 
-def finish(problem: Problem, run: Run, seed: int) -> Contents:
-    store = run.draws
-    kept = store.keep_rectangle()
-    chains, length = len(kept), store.capacity
-    model = problem.release_model()
-    names = [s.name for s in problem.sampled]
+@contextmanager
+def _optional(what: str, notes: list[str]) -> Iterator[None]:
+    """The draws are never lost to a failure that comes after them."""
+    try:
+        yield
+    except Exception as error:
+        notes.append(f"The draws are whole, but {what} failed: {error!r}")
+
+
+@torch.no_grad()
+def _is_random(problem: Problem, ensemble: Ensemble) -> bool:
+    model = problem.model
+    first, again = (
+        [leaf.clone() for leaf in leaves_of(model.call(ensemble.model, model.probe))]
+        for _ in range(2)
+    )
+    return not all(map(torch.equal, first, again))
+
+
+@torch.no_grad()
+def finish(problem: Problem, report: Report, history: History) -> Contents:
+    """The sampler can go on afterwards."""
+    store, kept = report.draws.rectangle()
+    chains, length, notes = len(kept), store.capacity, list(report.warnings)
+    model, likelihood, predictor = problem.model, problem.likelihood, Predictor(problem)
 
     def mean(chain: int, _: int) -> Weights:
-        return {name: estimates.moments(store, name, chain).mean for name in names}
+        return {name: estimates.moments(store, name, chain).mean for name in problem.user_priors}
 
-    mean_statistics = _statistics(problem, 1, chains, mean)
-    store.attach(_statistics(problem, length, chains, store.draw))
-    inputs = problem.user_inputs
-    ensemble = Ensemble(model, store, [x.ndim for x in inputs])
-
-    sample = sources.Columns(tuple(field[:_SCORED_ROWS] for field in problem.subset_fields))
-    affordable = _SCORING_COST / (problem.row_cost * len(sample))
+    mean_statistics = predictor.statistics(1, chains, mean)
+    ensemble = predictor.ensemble(store)
+    sample = problem.sample.source.head(_SCORED_ROWS)
+    affordable = _SCORING_COST / (model.row_cost * len(sample))
     every = math.ceil(length / min(max(affordable, _MIN_SCORED), _MAX_SCORED))
-    nlls = metrics.draw_nlls(ensemble, problem.likelihood, sample, every)
-    has_zeros = any(slot.sparse for slot in store.slots.values())
-    pruned = _pruned(problem, ensemble, sample, nlls, every, run.sparsity) if has_zeros else None
-    reliability = torch.empty(0, 3)
-    if not isinstance(problem.likelihood, Custom):
-        evaluation = metrics.evaluate(ensemble, problem.likelihood, sample, every)
-        reliability = evaluation.reliability
-        # The exact sampler's failures show in R-hat; a short minibatch run has only this.
-        if run.method == "minibatch" and _is_no_better_than_a_constant(problem, evaluation.metrics):
-            problem.notes.append(
-                "The posterior fits its training data no better than a constant would. Either the "
-                "inputs say nothing about the targets, or the run needs more epochs or another lr."
-            )
 
+    nlls, predictions = torch.zeros(chains, 1), torch.zeros(chains, length, 1)
+    found, validation = Evaluation({}, torch.empty(0, 3)), {}
+    has_zeros = any(slot.sparse for slot in store.slots.values())
+    pruned = store.part(list(range(chains)), slice(length - 1, length)) if has_zeros else None
+    with _optional("scoring them", notes):
+        if report.refits_noise:
+            refit_noise(problem, ensemble)
+        predictions = _monitored(problem, ensemble)
+        nlls = metrics.draw_nlls(ensemble, likelihood, sample, every)
+        if has_zeros:
+            pruned = _pruned(problem, predictor, ensemble, sample, nlls, every, report.sparsity)
+        scored = sample
+        judged = found = metrics.evaluate(ensemble, likelihood, sample, every)
+        if problem.held_out is not None:
+            scored = problem.held_out.source
+            judged = metrics.evaluate(ensemble, likelihood, scored)
+            validation = judged.metrics
+        notes += _failed_checks(problem, ensemble, report, judged, scored)
+
+    used = model.footprint.last_use
+    unread = [name for name, p in model.module.named_parameters() if id(p) not in used]
     record = Record(
-        method=run.method,
-        temperature=float(run.temperature),
-        sparsity=run.sparsity,
-        interrupted=run.interrupted,
-        seed=seed,
-        examples=problem.size,
+        method=report.method,
+        temperature=float(report.temperature),
+        sparsity=report.sparsity,
+        interrupted=history.interrupted,
+        seed=history.seed,
+        examples=problem.data.size,
         best_chain=int(nlls.mean(1).argmin()),
         priors={name: prior.to_plain() for name, prior in problem.user_priors.items()},
-        input_shapes=[list(x.shape[1:]) for x in inputs],
-        input_types=[str(x.dtype).removeprefix("torch.") for x in inputs],
-        acceptance=run.acceptance and [float(run.acceptance[chain]) for chain in kept],
-        divergences=run.divergences and [int(run.divergences[chain]) for chain in kept],
-        settings=run.settings,
-        warnings=[*problem.notes, *run.warnings],
+        input_shapes=[list(x.shape[1:]) for x in model.probe],
+        input_types=[str(x.dtype).removeprefix("torch.") for x in model.probe],
+        acceptance=report.acceptance and [float(report.acceptance[chain]) for chain in kept],
+        divergences=report.divergences and [int(report.divergences[chain]) for chain in kept],
+        settings=report.settings,
+        warnings=notes,
+        schema=asdict(model.call.schema),
+        output=model.call.output,
+        takes_one_row=ensemble.interface.takes_one_row,
+        is_random=_is_random(problem, ensemble),
+        # TorchScript hides its operations, so that nothing seems to be read.
+        unread=unread if any(id(weight) in used for weight in model.weights) else [],
+        ending=history.ending,
+        held_out=0 if problem.held_out is None else problem.held_out.size,
+        validation=validation,
     )
-    traces = {name: torch.as_tensor(trace).cpu()[kept] for name, trace in run.traces.items()}
-    if (units := problem.rescaling.units) is not None and "nll" in traces:
-        values_per_column = problem.noise_count / problem.size
-        traces["nll"] = traces["nll"] + values_per_column * float(units.scale.log().sum())
-    monitors = Monitors(traces, _monitored(problem, ensemble), reliability)
-    return Contents(ensemble, problem.likelihood, record, monitors, mean_statistics, pruned)
+    traces = {name: torch.as_tensor(trace).cpu()[kept] for name, trace in report.traces.items()}
+    curve = {k: torch.tensor(line, dtype=torch.float64) for k, line in history.curve.items()}
+    monitors = Monitors(traces, predictions, found.reliability, curve)
+    return Contents(ensemble, likelihood, record, monitors, mean_statistics, pruned)
+
+
+@torch.no_grad()
+def rehearse(problem: Problem, store: DrawStore) -> None:
+    """Tries, on a few rows and before any work, what a posterior cannot do without."""
+    ensemble = Predictor(problem).ensemble(store, statistics=False)
+    sources = [data.source for data in (problem.sample, problem.held_out) if data is not None]
+    for source in sources:
+        for block in ensemble.blocks(source.head(2)):
+            next(ensemble.groups(block))

@@ -3,61 +3,72 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from softleap._support.seeding import seeded
+from softleap.data.opening import is_in_memory
 from softleap.fitting import arguments
-from softleap.fitting.checkpoint import stored_seed
-from softleap.fitting.exact.sampler import sample_exact
-from softleap.fitting.finish import finish
-from softleap.fitting.minibatch.sampler import sample_minibatch
-from softleap.fitting.problem import Noise, Problem
-from softleap.fitting.run import Options
-from softleap.model.likelihoods import Loss
+from softleap.fitting.checkpoint import Checkpoint, Stored
+from softleap.fitting.driver import Driver
+from softleap.fitting.exact.sampler import ExactSampler, is_affordable
+from softleap.fitting.finish import rehearse
+from softleap.fitting.minibatch.sampler import MinibatchSampler
+from softleap.fitting.preparation import GivenNoise, prepare
+from softleap.fitting.problem import Problem
+from softleap.fitting.progress import Progress
+from softleap.fitting.run import Options, Sampler, State
+from softleap.fitting.weights import ClassWeight
+from softleap.kernels import backend_for
+from softleap.model.likelihoods.custom import Loss
 from softleap.model.sampled import PriorChoice
-from softleap.posterior import diagnostics
+from softleap.posterior import diagnostics, storage
 from softleap.posterior.posterior import Posterior
 
-# The work of one forward pass over the data, up to which "auto" samples exactly.
-EXACT_COST_LIMIT = 6e6
-# A single layer needs about a tenth of a network's gradients per draw.
-_SINGLE_LAYER_ALLOWANCE = 10
 _MAX_SEED = 2**63 - 1
+_SAMPLERS: dict[str, Callable[[Problem, Options, State | None], Sampler]] = {
+    "exact": ExactSampler,
+    "minibatch": MinibatchSampler,
+}
 
 
-def _affordable_method(problem: Problem) -> str:
-    allowance = _SINGLE_LAYER_ALLOWANCE if len(problem.sampled) <= 2 else 1
-    cheap = problem.work <= allowance * EXACT_COST_LIMIT
-    return "exact" if cheap and not problem.random_data else "minibatch"
+def _choose_method(problem: Problem, asked: str) -> str:
+    if problem.likelihood.couples_rows:
+        if asked == "minibatch":
+            raise ValueError(
+                "the likelihood is not a sum over the examples: it couples them, as Cox's does, so "
+                'minibatches would sample another posterior. Use method="exact"'
+            )
+        return "exact"
+    if asked == "auto":
+        return "exact" if is_affordable(problem) else "minibatch"
+    return asked
 
 
 @contextmanager
-def _surviving_one_interrupt() -> Iterator[None]:
-    """A Ctrl-C that comes just too late for the loop must not discard its draws. A second does."""
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+def _plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Whatever mode the caller is in."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":  # a seed must reproduce, and an exact energy be precise
+            cudnn = torch.backends.cudnn
+            stack.enter_context(cudnn.flags(cudnn.enabled, deterministic=True, allow_tf32=False))
         yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
 
 
 def fit(
     model: nn.Module,
     data: Any,
     likelihood: str | Loss,
-    noise: Noise | None = None,
+    noise: GivenNoise | None = None,
     method: str = "auto",
     prior: PriorChoice = "auto",
     sparsity: float | None = None,
@@ -71,12 +82,22 @@ def fit(
     seed: int | None = None,
     progress: bool = True,
     backend: str = "auto",
+    *,
+    validation: Any = None,
+    callback: Callable[[Progress], object] | None = None,
+    patience: int | None = None,
+    class_weight: ClassWeight = None,
+    sample_weight: Any = None,
+    target: str | None = None,
+    output: int | str | None = None,
+    warmup: int | None = None,
+    target_accept: float | None = None,
 ) -> Posterior:
     """Sample the posterior of a model's weights. The model itself is left as it was.
 
     Args:
         model: Any module. Parameters that do not require a gradient stay frozen.
-        data: A DataLoader, a Dataset, or ``(X, y)`` as tensors or arrays.
+        data: A DataLoader, a Dataset, ``(X, y)`` as tensors, arrays or frames, or a dict of them.
         likelihood: "categorical", "bernoulli", "gaussian", or ``f(output, target)`` that returns
             the negative log likelihood summed over the batch.
         noise: The Gaussian likelihood's sigma, in the targets' units. None infers it.
@@ -89,16 +110,30 @@ def fit(
         lr: The peak learning rate ("minibatch").
         draws: Draws to keep per chain.
         chains: Independent chains.
-        checkpoint: A file to save progress in, and to resume from if it exists ("minibatch").
+        checkpoint: A file to save progress in, and to resume from if it exists. More
+            ``epochs`` or ``draws`` than a finished one had continue it.
         seed: Reproduces the fit. None takes one from torch's global generator.
         progress: Show a progress bar.
         backend: The sampler's kernels: "auto", "native" or "reference" (plain PyTorch).
+        validation: Data to score the fit on as it goes, or a share of the examples to hold out.
+        callback: Called with a ``Progress`` about once an epoch.
+        patience: Stop when that many held-out scores in a row have not improved on the best.
+        class_weight: "balanced", a dict from label to weight, or a weight for each class.
+        sample_weight: A weight for each example. A weight of 2 counts as two such examples.
+        target: The key of the targets in batches that are dicts, if it is not a usual one.
+        output: The index or key of the output that a named likelihood reads, if there is a choice.
+        warmup: The transitions that tune the exact sampler before its draws. It implies "exact".
+        target_accept: The acceptance rate at which its step size aims. It implies "exact".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     arguments.check_likelihood(likelihood, noise)
     path = arguments.checkpoint_path(checkpoint)
-    known_seed = stored_seed(path) if seed is None else arguments.whole("seed", seed, 0, _MAX_SEED)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one argument, not {callback!r}")
+    arguments.check_validation(validation, patience)
+    stored = Stored.at(path)
+    seed = arguments.whole("seed", seed, 0, _MAX_SEED)
     options = Options(
         progress=bool(progress),
         draws=arguments.whole("draws", draws),
@@ -108,37 +143,57 @@ def fit(
         epochs=arguments.whole("epochs", epochs),
         batch_size=arguments.whole("batch_size", batch_size),
         lr=arguments.real("lr", lr),
+        warmup=arguments.whole("warmup", warmup),
+        target_accept=arguments.target_accept(target_accept),
         checkpoint=path,
-        seed=int(torch.randint(2**31, ())) if known_seed is None else known_seed,
+        may_hold_out=validation is None and (stored is None or stored.may_hold_out),
+        callback=callback,
+        patience=arguments.whole("patience", patience),
+        backend=backend,
+        seed=seed if seed is not None else stored.seed if stored else int(torch.randint(2**31, ())),
     )
     method = arguments.required_method(method, options)
     device = next((p.device for p in model.parameters() if p.device.type != "meta"), None)
     device = device or torch.device("cpu")
+    backend_for(device, backend)  # refused now, if at all
+    # Dropout changes the target, so a choice made on cost alone must not switch it on.
+    dropout = stored.dropout if stored and method == "auto" else method == "minibatch"
+    rescales_outputs = stored is None or stored.rescales_outputs
 
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        seeded(options.seed, device),
-    ):
-        problem = Problem(
-            model,
-            data,
-            likelihood,
-            noise=noise,
-            prior=prior,
-            sparsity=options.sparsity,
-            backend=backend,
-        )
-        # Dropout changes the target, so a choice made on cost alone must not switch it on.
-        problem.set_mode(dropout=method == "minibatch")
-        if method == "auto":
-            method = _affordable_method(problem)
-        run = (sample_exact if method == "exact" else sample_minibatch)(problem, options)
-        if not any(run.draws.counts):
-            raise KeyboardInterrupt("fit was interrupted before its first draw")
-        with _surviving_one_interrupt():
-            contents = finish(problem, run, options.seed)
+    with _plain_arithmetic(device):
+        with seeded(options.seed, device, reads_data=not is_in_memory(data)):
+            problem = prepare(
+                model,
+                data,
+                likelihood,
+                noise=noise,
+                prior=prior,
+                sparsity=options.sparsity,
+                validation=validation,
+                class_weight=class_weight,
+                sample_weight=sample_weight,
+                target=target,
+                output=output,
+                batch_size=options.batch_size,
+                seed=options.seed,
+                rescales_outputs=rescales_outputs,
+            )
+            problem.model.set_mode(dropout=dropout)
+            method = _choose_method(
+                problem, stored.method if stored and method == "auto" else method
+            )
+            make, saved = partial(_SAMPLERS[method], problem, options), None
+            if path is not None:
+                setup = {"method": method, "dropout": dropout, "may_hold_out": options.may_hold_out}
+                setup["rescales_outputs"] = rescales_outputs
+                saved, stored = Checkpoint(problem, options, setup, stored), None
+            sampler = saved.resume(make) if saved else make(None)
+            rehearse(problem, sampler.latest())
+        if path is not None and saved and (packed := saved.ended_early()):
+            function = None if isinstance(likelihood, str) else likelihood
+            contents = storage.unpack(packed, path, model, function)
+        else:
+            contents = Driver(problem, sampler, options, saved).run()
 
     for message in diagnostics.trouble(contents.record, contents.monitors.predictions):
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)

@@ -36,7 +36,7 @@ def draw_inverse_gamma(rng: np.random.Generator, shape: ArrayLike, rate: ArrayLi
 def draw_noise(
     rng: np.random.Generator,
     squared_errors: Array,
-    count: int,
+    count: float,
     hyperprior: tuple[float, ArrayLike],
     temperature: float = 1.0,
 ) -> Array:

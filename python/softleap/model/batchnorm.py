@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from softleap._support.torch_private import BatchNorm
-from softleap.model.models import Inputs
+from softleap.data.batch import Inputs
+from softleap.model.calls import Call
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -39,8 +40,9 @@ def use_batch_statistics(layers: Iterable[BatchNorm], on: bool) -> None:
         layer.track_running_stats = not on
 
 
-def recalibrate(model: nn.Module, layers: dict[str, BatchNorm], chunks: Iterable[Inputs]) -> None:
+def recalibrate(model: nn.Module, call: Call, chunks: Iterable[Inputs]) -> None:
     """Set the running statistics to the mean over the chunks, which are random and equal."""
+    layers = live_layers(model)
     momenta = [layer.momentum for layer in layers.values()]
     for layer in layers.values():
         layer.reset_running_stats()
@@ -48,7 +50,7 @@ def recalibrate(model: nn.Module, layers: dict[str, BatchNorm], chunks: Iterable
     try:
         with torch.no_grad():
             for inputs in chunks:
-                model(*(x.clone() for x in inputs))
+                call(model, inputs)
     finally:
         for layer, momentum in zip(layers.values(), momenta, strict=True):
             layer.momentum, layer.training = momentum, False

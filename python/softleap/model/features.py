@@ -7,15 +7,16 @@ samplers see standardised columns, and those layers absorb the change in each st
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from softleap._support.torch_private import tree_leaves
-from softleap.model import models
-from softleap.model.sampled import Sampled
+from softleap.data.batch import Inputs
+from softleap.model import models, probes
+from softleap.model.network import Model
+from softleap.model.outputs import leaves_of
 
 # Inputs within these bounds are in usable units already, and are left exactly as they are.
 _WIDEST, _NARROWEST, _MAX_RATIO, _MAX_CENTRE = 50.0, 0.5, 30.0, 5.0
@@ -67,30 +68,28 @@ def _is_usable(ranges: Tensor, mean: Tensor) -> bool:
     return bool(alike and (mean.abs() <= (2 * ranges).clamp_min(_MAX_CENTRE)).all())
 
 
-def _absorbs(model: nn.Module, readers: dict[str, str | None], like: Tensor) -> bool:
+def _absorbs(model: Model, readers: dict[str, str | None], like: Tensor) -> bool:
     """Whether these layers are all that reads the table, tried on a made-up change of units."""
     scale = 1 + torch.rand(like.shape[1], dtype=torch.float64)
     trial = Features(scale, scale * all(readers.values()), readers)
-    table, live = torch.randn_like(like), dict(model.named_parameters())
+    table, live = torch.randn_like(like), {s.name: s.value for s in model.sampled}
 
     def run(x: Tensor) -> Tensor:
-        return torch.cat([t.flatten() for t in tree_leaves(model(x)) if isinstance(t, Tensor)])
+        return torch.cat([t.flatten() for t in leaves_of(model((x,)))])
 
     with models.restoring(list(live.values())):
-        models.perturb(live.values(), spread=0.3)
+        probes.perturb(live.values(), spread=0.3)
         internal = run(trial.standardise(table))
-        models.assign(model, trial.to_user(live))
+        models.assign(model.module, trial.to_user(live))
         return bool((run(table) - internal).abs().max() <= 1e-3 * internal.abs().max())
 
 
-def find_features(
-    model: nn.Module, sampled: Sequence[Sampled], inputs: models.Inputs, reads: Mapping[int, int]
-) -> Features | None:
-    """``reads`` gives the ids of the weight and bias of each linear layer that reads the input."""
-    table = inputs[0]
+def find_features(model: Model, inputs: Inputs) -> Features | None:
+    """``inputs`` are a random sample of the data."""
+    table, reads = inputs[0], model.footprint.input_readers
     if len(inputs) > 1 or table.ndim != 2 or not table.is_floating_point():
         return None
-    by_id = {id(s.value): s for s in sampled}
+    by_id = {id(s.value): s for s in model.sampled}
     if not reads or any(key not in by_id or by_id[key].has_fixed_scale for key in reads):
         return None
     values = table.to("cpu", torch.float64)

@@ -27,7 +27,6 @@ class Padding:
         names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
         owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         self._rows: dict[str, tuple[int, Tensor]] = {}
-        self._hooks = []
         for layer in model.modules():
             if not isinstance(layer, nn.Embedding) or layer.padding_idx is None:
                 continue
@@ -36,7 +35,7 @@ class Padding:
                 row = layer.weight[layer.padding_idx].detach().clone()
                 self._rows[names[id(layer.weight)]] = layer.padding_idx, row
                 hook = partial(_pad, row)
-                self._hooks += [layer.register_forward_hook(hook, prepend=True, with_kwargs=True)]
+                layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
 
     def restored(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The weights with their padding rows back. They may have a leading draw dimension."""
@@ -45,7 +44,3 @@ class Padding:
             restored[name] = weights[name].clone()
             restored[name][..., index, :] = row
         return restored
-
-    def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()

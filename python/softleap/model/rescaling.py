@@ -2,71 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from softleap.model import models
+from softleap.data.batch import Batch, Inputs
+from softleap.model import head, models, probes
 from softleap.model.features import Features, find_features
-from softleap.model.likelihoods import Gaussian, Likelihood
-from softleap.model.models import Inputs
-from softleap.model.sampled import Sampled
+from softleap.model.likelihoods.base import Likelihood
+from softleap.model.likelihoods.custom import Custom
+from softleap.model.likelihoods.gaussian import Gaussian
+from softleap.model.network import Model
 from softleap.model.units import Units, find_units
 
 _LEEWAY = 3.0  # in the log of a squared size: training can leave weights four times larger
+_SEARCHED_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Rescaling:
     features: Features | None = None
     units: Units | None = None  # of Gaussian targets
+    outputs: Units | None = None  # of the last layers, under a callable likelihood
 
     def inputs(self, given: Inputs) -> Inputs:
         return given if self.features is None else (self.features.standardise(given[0]),)
 
     def to_user(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converted = dict(weights)
-        for change in (self.features, self.units):
+        for change in (self.features, self.units, self.outputs):
             converted |= change.to_user(converted) if change else {}
         return converted
 
     def to_internal(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converted = dict(weights)
-        for change in (self.units, self.features):
+        for change in (self.outputs, self.units, self.features):
             converted |= change.to_internal(converted) if change else {}
         return converted
 
 
-def _run(model: nn.Module, inputs: Inputs) -> Tensor:
-    output: Tensor = model(*(x.clone() for x in inputs))
-    return output
-
-
 def choose_rescaling(
-    model: nn.Module,
-    sampled: Sequence[Sampled],
-    likelihood: Likelihood,
-    inputs: Inputs,
-    target_moments: tuple[Tensor, Tensor],
+    model: Model, likelihood: Likelihood, sample: Batch, *, of_outputs: bool = True
 ) -> Rescaling:
-    """``inputs`` are a random sample of the data."""
-    probe = tuple(x[: models.PROBE_ROWS] for x in inputs)
-    footprint = models.watch(model, probe)
-    features = find_features(model, sampled, inputs, footprint.input_readers)
-    if not isinstance(likelihood, Gaussian):
-        return Rescaling(features)
-    probe = Rescaling(features).inputs(probe)
-    in_order = sorted(sampled, key=lambda s: footprint.last_use.get(id(s.value), 0))
-    with models.restoring([s.value for s in sampled]):
-        models.perturb([s.value for s in sampled], spread=0.3)
-        units = find_units(
-            lambda: _run(model, probe).reshape(-1, likelihood.columns),
-            in_order[::-1],
-            *target_moments,
-        )
-    return Rescaling(features, units)
+    """``sample`` is a random one of the data, in the user's units."""
+    found = Rescaling(find_features(model, sample.inputs))
+    if isinstance(likelihood, Gaussian):
+        assert likelihood.moments is not None
+        probe = found.inputs(model.probe)
+        in_order = sorted(model.sampled, key=lambda s: model.footprint.last_use.get(id(s.value), 0))
+        with models.restoring(model.weights):
+            probes.perturb(model.weights, spread=0.3)
+            units = find_units(
+                lambda: model(probe).reshape(-1, likelihood.columns),
+                in_order[::-1],
+                *likelihood.moments[:2],
+            )
+        return replace(found, units=units)
+    if isinstance(likelihood, Custom) and of_outputs and head.are_unusual(sample.target):
+        few = sample.take(slice(min(_SEARCHED_ROWS, model.chunk_rows)))._replace(weight=None)
+        inputs = found.inputs(few.inputs)
+        outputs = head.rescale_outputs(model, lambda: likelihood.terms(model(inputs), few)[0])
+        return replace(found, outputs=outputs)
+    return found
 
 
 def _reads_user_units(
@@ -84,39 +83,35 @@ def _reads_user_units(
 
 @torch.no_grad()
 def set_start(
-    model: nn.Module,
+    model: Model,
     rescaling: Rescaling,
     likelihood: Likelihood,
-    inputs: Inputs,
-    targets: Tensor,
+    batch: Batch,
     backbone: Collection[str],
 ) -> None:
     """Keep a trained model's predictions, and a backbone's features. Fresh weights have no units,
-    so they stay as they are.
-
-    ``inputs`` are in the user's units and ``targets`` in the samplers'.
-    """
-    if rescaling.features is None and rescaling.units is None:
+    so they stay as they are. ``batch`` is in the samplers' units."""
+    if not any(vars(rescaling).values()):
         return
-    as_trained, as_fresh = _run(model, inputs), _run(model, rescaling.inputs(inputs))
-    live = dict(model.named_parameters())
+    live = {s.name: s.value for s in model.sampled}
+    converted = [
+        value.to(live[name], copy=True) for name, value in rescaling.to_internal(live).items()
+    ]
     if rescaling.features is not None and _reads_user_units(rescaling.features, live, backbone):
-        models.assign(model, rescaling.features.to_internal(live))
-        as_fresh, rescaling = as_trained, Rescaling(None, rescaling.units)
-    if isinstance(likelihood, Gaussian):
-        assert rescaling.units is not None
-        targets = targets.cpu()
-        error, fresh_error = (
-            (output - targets).square().mean() / targets.square().mean()
-            for output in (rescaling.units.standardise(as_trained), as_fresh.cpu())
-        )
+        models.assign(model.module, rescaling.features.to_internal(live))
+    with models.restoring(model.weights):
+        models.assign(model.module, dict(zip(live, converted, strict=True)))
+        loss = likelihood.terms(model(batch.inputs), batch).sum()
+    as_fresh = model(batch.inputs)
+    fresh_loss = likelihood.terms(as_fresh, batch).sum()
+    if rescaling.units is None:
+        trained = fresh_loss - loss > 0.1 * len(batch.target)
+    else:
+        size = likelihood.terms(torch.zeros_like(as_fresh), batch).sum()
         # Fresh weights may explain a little by luck; a weak model is known by its output's size.
-        trained = error < fresh_error and error < (0.95 if fresh_error > 10 else 0.5)
+        trained = loss < fresh_loss and loss < size * (0.95 if fresh_loss > 10 * size else 0.5)
         if not trained:  # it may have been trained on other targets
             for name in rescaling.units.head:
                 live[name].div_(as_fresh.square().mean().sqrt().clamp_min(1))
-    else:
-        gain = likelihood.nll(as_fresh, targets) - likelihood.nll(as_trained, targets)
-        trained = gain > 0.1 * len(targets)
     if trained:
-        models.assign(model, rescaling.to_internal(live))
+        models.assign(model.module, dict(zip(live, converted, strict=True)))

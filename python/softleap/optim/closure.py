@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from softleap._support.overflow import surviving_overflow
 from softleap._support.torch_private import is_mean
 from softleap.kernels.rows import require_readable
 from softleap.optim.ranks import Ranks, is_distributed, mean_over
@@ -24,6 +25,7 @@ class ClosureTarget:
 
     def __init__(self, closure: Callable[[], Any], params: list[Tensor], ranks: Ranks) -> None:
         self._closure, self._params = closure, params
+        self._guard = surviving_overflow(params[0].device)
         self._ranks: Ranks = ranks if is_distributed(ranks) else False
         self.grad_scale = 1.0 if self._ranks is False else dist.get_world_size(ranks or None)
         self.names: list[str] = []  # if given, evaluate() checks the gradients
@@ -36,7 +38,8 @@ class ClosureTarget:
         for param in params:
             param.grad = None
         try:
-            self._loss = self._closure()
+            with self._guard:
+                self._loss = self._closure()
         except Exception:
             if all(param.isfinite().all() for param in params):
                 raise

@@ -81,29 +81,28 @@ def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
     who = "The chains disagree" if chains > 1 else "The chain drifts"
     if record.method == "minibatch":
         # A cold run keeps its draws to average them, and does not claim to have explored.
-        judged = record.temperature >= 1 and draws >= MIN_DRAWS
+        judged = record.temperature >= 1 and draws >= 2 * _MINIBATCH_ESS_LIMIT
         if judged and (ess := convergence(predictions).median_ess) < _MINIBATCH_ESS_LIMIT:
             return [
-                f"The {chains * draws} draws are worth about {ess:.0f} independent ones. Their "
-                "mean prediction is usable, but their spread may understate the uncertainty. More "
-                'epochs, or method="exact", would explore further.'
+                f"The {chains * draws} draws are worth about {ess:.0f} independent ones, so their "
+                'spread may understate the uncertainty. Give more epochs=, or method="exact".'
             ]
         return []
     if draws < MIN_DRAWS:
-        return [f"With {draws} draws per chain there is no telling whether the chains have mixed."]
+        return [f"With draws={draws} there is no telling whether the chains have mixed: give more."]
     if plainly_mixed(predictions):
         return []
     found = convergence(predictions)
     if found.rhat > _RHAT_LIMIT:
         return [
             f"{who}: R-hat of the predictions reaches {found.rhat:.2f}, and should be under "
-            f"{_RHAT_LIMIT}. The intervals cannot be trusted. Ask for more draws, or use a "
-            "smaller model or a tighter prior."
+            f"{_RHAT_LIMIT}. The intervals cannot be trusted. Give more draws= or a longer "
+            "warmup=, or use a smaller model or a tighter prior."
         ]
     if found.ess < _ESS_LIMIT:
         return [
             f"The {chains * draws} draws are worth as few as {found.ess:.0f} independent ones, "
-            "so the intervals are rough. Ask for more draws."
+            "so the intervals are rough. Give more draws=."
         ]
     return []
 
@@ -113,20 +112,21 @@ def trouble(record: Record, predictions: Tensor) -> list[str]:
     chains, draws, _ = predictions.shape
     messages = list(record.warnings)
     if record.interrupted:
-        messages.append(f"The fit was interrupted: it kept {describe_draws(chains, draws)}.")
+        kept = record.ending or f"it kept {describe_draws(chains, draws)}"
+        messages.append(f"The fit was interrupted: {kept}.")
     if not predictions.isfinite().all():
         messages.append("Some draws predict NaN or infinity, so the posterior cannot be used.")
     stuck = [chain for chain, rate in enumerate(record.acceptance or []) if rate < _LOW_ACCEPTANCE]
     if stuck:
         messages.append(
             f"Chains {stuck} accepted under {_LOW_ACCEPTANCE:.0%} of their proposals, so they "
-            "have barely moved. Inputs of very different sizes, or a likelihood with jumps, "
-            "are the usual causes."
+            "have barely moved. Give a longer warmup=, and check that the likelihood has no "
+            "jumps."
         )
     divergent = sum(record.divergences or [])
     if divergent > _DIVERGENT_SHARE * chains * draws:
         messages.append(
             f"{divergent} transitions diverged, so the chains may have missed a narrow part of "
-            "the posterior. Standardise the inputs, or fix the prior's scale."
+            "the posterior. Give target_accept=0.95, or a longer warmup=."
         )
     return messages + _mixing_trouble(record, predictions)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from softleap._support import memory
-from softleap._support.torch_private import tree_flatten, tree_map_only, tree_unflatten
-from softleap.data import sources
-from softleap.model import models
-from softleap.model.intake import require_finite
-from softleap.model.models import InputForm, Inputs
+from softleap.data.batch import Inputs, Schema
+from softleap.data.columns import Rows, require_finite
+from softleap.data.fields import Fields
+from softleap.data.sources import Source
+from softleap.model import models, probes
+from softleap.model.calls import Call, OutputKey, find_call, repeated
+from softleap.model.outputs import Group, Rebuild, flatten
+from softleap.posterior.assembly import Assembly
 from softleap.posterior.store import NOISE, DrawStore, draw_bytes
 
 # Running a draw overwrites the model's weights, so threads take turns.
@@ -29,77 +31,66 @@ _MIN_GROUP, _BEST_GROUP, _MIN_ROWS = 8, 32, 128
 
 
 @dataclass(frozen=True)
+class Interface:
+    """How the fit called its model."""
+
+    schema: Schema
+    input_dims: list[int]
+    output: OutputKey = None
+    takes_one_row: bool = False  # and no more
+
+
+@dataclass(frozen=True)
 class Block:
     """Rows that are run together."""
 
     inputs: Inputs
-    targets: Tensor | None  # as the user gave them
-    first_row: int
+    fields: Fields  # as the user gave them
+    place: Rows  # among all the examples
+    call: Call
     row_bytes: float
-    overwritten: bool
 
     @property
     def rows(self) -> int:
         return len(self.inputs[0])
 
 
-@dataclass(frozen=True)
-class Group:
-    """The outputs ``(draws, rows, ...)`` of some draws, and their noise, ready to broadcast."""
-
-    output: Any
-    noise: Tensor | None
-
-
-def map_rows(function: Callable[[Tensor], Tensor], output: Any, rows: int, dim: int) -> Any:
-    """Apply a function to the parts of an output that have one entry per row."""
-    return tree_map_only(
-        Tensor, lambda t: function(t) if t.shape[dim : dim + 1] == (rows,) else t, output
-    )
-
-
-def _at_least_two(inputs: Inputs) -> Inputs:
-    """A model that ends in ``squeeze()`` would drop the batch dimension of a single row."""
-    return inputs if len(inputs[0]) > 1 else tuple(torch.cat([x, x]) for x in inputs)
-
-
 class Ensemble:
-    def __init__(self, model: nn.Module, store: DrawStore, input_dims: list[int]) -> None:
-        self.model, self.store, self.input_dims = model, store, input_dims
+    def __init__(self, model: nn.Module, store: DrawStore, interface: Interface) -> None:
+        self.model, self.store, self.interface = model, store, interface
         self.names = [name for name in store.slots if name != NOISE]
         self._live = models.tensors_of(model)
         self.device = self._live[self.names[0]].device
-        self._forms: dict[object, tuple[InputForm, float]] = {}
+        self._calls: dict[object, tuple[Call, float]] = {}
         self._weight_bytes = draw_bytes(store.slots, store.dtype, zeros=0)
         self._can_vmap = True
+        self._twin: nn.Module | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_twin": None}
+
+    def of(self, store: DrawStore) -> Ensemble:
+        """The same model at other draws."""
+        other = Ensemble(self.model, store, self.interface)
+        other._calls, other._can_vmap, other._twin = self._calls, self._can_vmap, self._twin
+        return other
 
     @property
     def size(self) -> int:
         return sum(self.store.counts)
 
-    def run_draw(self, inputs: Inputs, chain: int, index: int) -> Any:
-        draw = self.store.draw(chain, index)
-        return self._run_one(inputs, {name: draw[name] for name in self.names})
-
-    def outputs(self, source: sources.Source) -> Any:
+    def outputs(self, source: Source) -> Any:
         """Every output, as ``(chains, draws, rows, ...)``."""
-        whole: list[Tensor] = []
+        whole = Assembly(len(source), dim=1)
         for block in self.blocks(source):
-            start = 0
-            for group in self.groups(block):
-                leaves, layout = tree_flatten(group.output)
-                by_row = [leaf.shape[1:2] == (block.rows,) for leaf in leaves]
-                whole = whole or list(map(self._room, leaves, [len(source) * b for b in by_row]))
-                draws = slice(start, start := start + len(leaves[0]))
-                rows = slice(block.first_row, block.first_row + block.rows)
-                for room, leaf, has_rows in zip(whole, leaves, by_row, strict=True):
-                    room[(draws, rows) if has_rows else draws] = leaf
-        return tree_unflatten([t.unflatten(0, (len(self.store.counts), -1)) for t in whole], layout)
-
-    def _room(self, leaf: Tensor, rows: int) -> Tensor:
-        shape = (self.size, rows, *leaf.shape[2:]) if rows else (self.size, *leaf.shape[1:])
-        memory.require(math.prod(shape) * leaf.itemsize, "all the outputs", "Use predict instead.")
-        return leaf.new_empty(shape)
+            groups = self.groups(block)
+            first = next(groups)
+            each_row = sum(leaf[0].nbytes for leaf in first.leaves) * self.size / block.rows
+            if not whole.leaves:
+                memory.require(each_row * len(source), "all the outputs", "Use predict instead.")
+            by_leaf = zip(*(group.leaves for group in (first, *groups)), strict=True)
+            whole.put(block.place, [torch.cat(parts) for parts in by_leaf], first.by_row)
+        return first.rebuild([t.unflatten(0, (len(self.store.counts), -1)) for t in whole.leaves])
 
     def module(self, weights: dict[str, Tensor]) -> nn.Module:
         with _RUNNING:
@@ -107,45 +98,45 @@ class Ensemble:
         models.assign(module, weights)
         return module
 
-    def _form(self, given: Inputs) -> tuple[InputForm, float]:
-        key = tuple((x.shape[1:], x.dtype) for x in given)
-        if key not in self._forms:
+    def _call(self, given: Inputs) -> tuple[Call, float]:
+        """How to call the model on inputs like these, and the bytes that a row makes."""
+        key, interface = tuple((x.shape[1:], x.dtype) for x in given), self.interface
+        if key not in self._calls:
+            probe = repeated(given, 1 if interface.takes_one_row else 3)
+            options = [(interface.schema, probe)]
             with _RUNNING:
-                form, _ = models.find_input_form(
-                    self.model,
-                    _at_least_two(tuple(x[:3] for x in given)),
-                    self.store.dtype,
-                    self.device,
+                call = find_call(
+                    self.model, options, self.store.dtype, self.device, interface.output
                 )
-                sample = _at_least_two(form(tuple(x[:3] for x in given)))
-                row_bytes = models.watch(self.model, sample).made_bytes / len(sample[0])
-            if [x.ndim for x in sample] != self.input_dims:
+                sample = call.prepare(probe)
+                row_bytes = probes.watch(self.model, call, sample).made_bytes / len(sample[0])
+            if [x.ndim for x in sample] != interface.input_dims:
                 raise ValueError(
                     f"the inputs have {[x.ndim for x in sample]} dimensions, but those of the fit "
-                    f"had {self.input_dims}: the first must count the examples"
+                    f"had {interface.input_dims}: the first must count the examples"
                 )
-            self._forms = {key: (form, row_bytes)}
-        return self._forms[key]
+            self._calls.clear()
+            self._calls[key] = call, row_bytes
+            return call, row_bytes
+        return self._calls[key]
 
-    def blocks(self, source: sources.Source, max_rows: int | None = None) -> Iterator[Block]:
-        count = len(self.input_dims)
-        first = sources.read_once(source, slice(0, 3))
-        if len(first) not in (count, count + 1):
-            raise ValueError(
-                f"the model takes {count} input(s), but the data has {len(first)} fields"
-            )
-        form, row_bytes = self._form(first[:count])
-        rows = min(memory.chunk_rows(row_bytes, self.device), max_rows or len(source))
+    def blocks(
+        self, source: Source, most_rows: int | None = None, whole: bool = False
+    ) -> Iterator[Block]:
+        """``whole`` makes one block of all the rows."""
+        schema = self.interface.schema
+        with _RUNNING:
+            call, row_bytes = self._call(schema.inputs_of(source.first(3)))
+        rows = min(memory.chunk_rows(row_bytes, self.device), most_rows or len(source))
         few_rows = int((_GROUP_BYTES / _BEST_GROUP - self._weight_bytes) / row_bytes)
         if self._can_vmap and self.store.capacity >= _BEST_GROUP and few_rows >= _MIN_ROWS:
             rows = min(rows, few_rows)  # narrow layers run faster on many draws than on many rows
-        parts = sources.slices(len(source), rows)
+        parts = source.parts(len(source) if whole else 1 if self.interface.takes_one_row else rows)
         for part, fields in zip(parts, source.read(parts), strict=True):
-            inputs = form(fields[:count])
+            inputs = call.prepare(schema.inputs_of(fields))
             for x in inputs:
-                require_finite(x, "inputs", part.start)
-            targets = fields[count] if len(fields) > count else None
-            yield Block(inputs, targets, part.start, row_bytes, form.overwritten)
+                require_finite(x, "inputs", part)
+            yield Block(inputs, fields, part, call, row_bytes)
 
     def groups(self, block: Block, every: int = 1) -> Iterator[Group]:
         """The block's outputs by chain and draw. Thinning keeps each chain's last draw."""
@@ -156,28 +147,31 @@ class Ensemble:
             while start < length:
                 count = together if self._can_vmap and together >= _MIN_GROUP else 1
                 draws = slice(start, start + count * every, every)
-                output = self._run(block, {n: self.store.get(n, index, draws) for n in self.names})
-                if output is not None:
+                group = self._run(block, {n: self.store.get(n, index, draws) for n in self.names})
+                if group is not None:
                     start = draws.stop
-                    yield Group(output, self._noise(index, draws, output))
+                    yield replace(group, noise=self._noise(index, draws, group))
 
-    def _noise(self, chain: int, draws: slice, output: Any) -> Tensor | None:
+    def _noise(self, chain: int, draws: slice, group: Group) -> Tensor | None:
         if NOISE not in self.store.slots:
             return None
         noise = self.store.get(NOISE, chain, draws).to(self.device)
-        return noise.reshape(len(noise), *[1] * (output.ndim - 2), -1)
+        return noise.reshape(len(noise), *[1] * (group.output.ndim - 2), -1)
 
-    def _run(self, block: Block, weights: dict[str, Tensor]) -> Any:
+    def _run(self, block: Block, weights: dict[str, Tensor]) -> Group | None:
         """None if the model turns out not to work under vmap."""
-        inputs = _at_least_two(block.inputs)
-        if block.overwritten:
-            inputs = tuple(x.clone() for x in inputs)
-        if len(weights[self.names[0]]) == 1:
-            output = self._run_one(inputs, {name: value[0] for name, value in weights.items()})
-        else:
-            with _RUNNING:
-                output = self._run_together(inputs, weights)
-        return map_rows(lambda t: t[:, :1], output, 2, dim=1) if block.rows == 1 else output
+        # A model that ends in squeeze() would drop the dimension of a single row.
+        doubles = block.rows == 1 and not self.interface.takes_one_row
+        inputs = repeated(block.inputs, 2) if doubles else block.inputs
+        run = self._run_one if len(weights[self.names[0]]) == 1 else self._run_together
+        with _RUNNING, self._plain_arithmetic():
+            found = run(block.call, inputs, weights)
+        if found is None:
+            return None
+        (leaves, rebuild), by_row = found, block.call.by_row
+        if doubles:
+            leaves = [t[:, :1] if rows else t for t, rows in zip(leaves, by_row, strict=True)]
+        return Group(leaves, None, by_row, rebuild)
 
     @contextmanager
     def _plain_arithmetic(self) -> Iterator[None]:
@@ -185,28 +179,32 @@ class Ensemble:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
-    def _run_one(self, inputs: Inputs, weights: dict[str, Tensor]) -> Any:
-        with _RUNNING, self._plain_arithmetic():
-            for name, value in weights.items():
-                self._live[name].copy_(value)
-            return tree_map_only(Tensor, _own_draw, self.model(*inputs))
+    def _run_one(
+        self, call: Call, inputs: Inputs, weights: dict[str, Tensor]
+    ) -> tuple[list[Tensor], Rebuild]:
+        for name, value in weights.items():
+            self._live[name].copy_(value[0])
+        leaves, rebuild = flatten(call(self.model, inputs))
+        # A model may return one of its parameters, which the next draw will overwrite.
+        return [leaf.detach().clone()[None] for leaf in leaves], rebuild
 
-    def _run_together(self, inputs: Inputs, weights: dict[str, Tensor]) -> Any:
-        def run(draw: dict[str, Tensor]) -> Any:
-            return torch.func.functional_call(self.model, draw, inputs)
+    def _run_together(
+        self, call: Call, inputs: Inputs, weights: dict[str, Tensor]
+    ) -> tuple[list[Tensor], Rebuild] | None:
+        # What a pass under vmap leaves in a module can be neither used nor copied.
+        twin = self._twin = self._twin or models.private_copy(self.model, self._live.values())
+        rebuilds = []
 
-        attributes = models.tensor_attributes(self.model)
+        def run(draw: dict[str, Tensor]) -> list[Tensor]:
+            leaves, rebuild = flatten(call(models.bound(twin, draw), inputs))
+            rebuilds.append(rebuild)
+            return leaves
+
         try:
-            with self._plain_arithmetic(), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                return torch.vmap(run)({n: w.to(self.device) for n, w in weights.items()})
+                leaves = torch.vmap(run)({n: w.to(self.device) for n, w in weights.items()})
         except (RuntimeError, ValueError, TypeError):  # a real fault recurs in the plain loop
             self._can_vmap = False
             return None
-        finally:
-            models.put_back(attributes)
-
-
-def _own_draw(output: Tensor) -> Tensor:
-    """A model may return one of its parameters, which the next draw will overwrite."""
-    return output.detach().clone()[None]
+        return leaves, rebuilds[0]

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from softleap.model.moments import Moments
 from softleap.model.rescaling import Rescaling
 from softleap.optim.pruning import weights_kept
-from softleap.posterior.prediction import Moments
 from softleap.posterior.store import DrawStore
 
 

@@ -46,11 +46,21 @@ def _loss_trace(axes: Axes, nll: Tensor) -> None:
         axes.legend(fontsize="small", ncols=2)
 
 
+def _held_out(axes: Axes, curve: dict[str, list[float]], final: float | None) -> None:
+    axes.plot(curve["step"], curve["nll"], marker=".", linewidth=0.8, label="as the fit went")
+    if final is not None:
+        axes.axhline(final, color="grey", linestyle="--", linewidth=1, label="the result")
+    axes.set(title="Held-out NLL", xlabel="step")
+    axes.legend(fontsize="small")
+
+
 def _zeros(axes: Axes, summary: Summary) -> None:
     names = [name for name, share in summary.zeros.items() if share > 0] or list(summary.zeros)
     largest = sorted(names, key=summary.sizes.__getitem__)[-_MAX_LAYERS:]
     shown = [name for name in names if name in largest]
     bars = axes.barh(shown, [100 * summary.zeros[name] for name in shown], height=0.6)
+    for label in axes.get_yticklabels():
+        label.set_parse_math(False)  # a name may hold dollar signs
     axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="small")
     part = "" if shown == names else f" (largest {len(shown)})"
     axes.set(title=f"Zeros per layer{part}", xlabel="% of weights exactly zero", xlim=(0, 112))
@@ -76,14 +86,19 @@ def _reliability(axes: Axes, table: Tensor, regression: bool, data_name: str) ->
 
 
 def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_name: str) -> None:
-    figure.set_size_inches(10, 7)
+    figure.set_size_inches(10, 10 if summary.curve else 7)
     figure.set_layout_engine("constrained")
     kind = "Exact" if summary.method == "exact" else "Minibatch (approximate)"
     figure.suptitle(
         f"{kind} posterior at temperature {summary.temperature:g}: "
         f"{describe_draws(summary.chains, summary.draws)}"
     )
-    (loss, prediction), (zeros, reliability) = figure.subplots(2, 2)
+    rows = [["loss", "prediction"], ["zeros", "reliability"]] + [["curve"] * 2] * bool(
+        summary.curve
+    )
+    loss, prediction, zeros, reliability, *curve = figure.subplot_mosaic(rows).values()  # type: ignore[arg-type]
+    if curve:
+        _held_out(curve[0], summary.curve, summary.validation.get("nll"))
     _loss_trace(loss, monitors.traces.get("nll", torch.empty(0, 0)))
     worst = monitors.predictions.var((0, 1), correction=0).nan_to_num().argmax()
     _trace(

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from softleap._support import memory
-from softleap.data.sources import open_source
+from softleap._support import files, memory
+from softleap.data.opening import open_source
+from softleap.data.sources import Source
 from softleap.model import models
-from softleap.model.likelihoods import Loss
+from softleap.model.likelihoods.base import Evaluation
 from softleap.posterior import diagnostics, estimates, metrics, plots, prediction, storage
+from softleap.posterior.pooled import Pooled
 from softleap.posterior.record import describe_draws
 from softleap.posterior.store import NOISE
 from softleap.posterior.summary import Summary
@@ -79,22 +81,28 @@ class Posterior:
         """The Gaussian sigma: ``(chains, draws)``, then the target columns if several."""
         return self._store.whole(NOISE).squeeze(2) if NOISE in self._store.slots else None
 
+    @property
+    def classes(self) -> list[Any] | None:
+        """A classifier's label for each class, in the order of its probabilities."""
+        return self._contents.likelihood.labels
+
+    def _open(self, data: Any) -> Source:
+        return open_source(data, keep=False, schema=self._ensemble.interface.schema)
+
     def predict(self, x: Any) -> prediction.Prediction:
         """The predictive distribution at inputs in any form that ``fit`` takes."""
-        return prediction.predict(
-            self._ensemble, self._contents.likelihood, open_source(x, keep=False)
-        )
+        return prediction.predict(self._ensemble, self._contents.likelihood, self._open(x))
 
     def outputs(self, x: Any) -> Any:
         """The model's own output at every draw, as ``(chains, draws, examples, ...)``."""
-        return self._ensemble.outputs(open_source(x, keep=False))
+        return self._ensemble.outputs(self._open(x))
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Accuracy, nll, ece, brier, sensitivity and specificity; or rmse, nll and coverage."""
         return self._evaluate(data).metrics
 
-    def _evaluate(self, data: Any) -> metrics.Evaluation:
-        source = open_source(data, keep=False)
+    def _evaluate(self, data: Any) -> Evaluation:
+        source = self._open(data)
         return metrics.evaluate(self._ensemble, self._contents.likelihood, source)
 
     def _chain(self, chain: int | None) -> int:
@@ -147,6 +155,15 @@ class Posterior:
         chain = self._chain(chain)
         return self._ensemble.module({n: pruned.get(n, chain)[0] for n in self._ensemble.names})
 
+    def as_module(self, draws: int | None = None) -> nn.Module:
+        """A module that computes ``predict(x).mean``, and that ``torch.export`` takes.
+
+        It holds dense copies of all the draws, or of that many spread evenly over them.
+        """
+        if draws is not None and operator.index(draws) < 1:
+            raise ValueError(f"draws must be at least 1, not {draws}")
+        return Pooled(self._ensemble, self._contents.likelihood, draws)
+
     @cached_property
     def _convergence(self) -> diagnostics.Convergence:
         return diagnostics.convergence(self._contents.monitors.predictions)
@@ -172,11 +189,16 @@ class Posterior:
             zeros={name: store.zero_share(name) for name in record.priors},
             priors=record.priors,
             settings={**record.settings, "seed": record.seed},
+            ending=record.ending,
+            held_out=record.held_out,
+            validation=dict(record.validation),
+            curve={name: line.tolist() for name, line in self._contents.monitors.curve.items()},
             warnings=diagnostics.trouble(record, self._contents.monitors.predictions),
         )
 
     def plot(self, data: Any = None, *, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Traces, zeros per layer, and reliability on ``data`` or else on training examples.
+        """Traces, any held-out curve, zeros per layer, and reliability on ``data`` or else on
+        training examples.
 
         With ``path`` the figure is saved there; without, it is a pyplot figure, ready to show.
         """
@@ -205,22 +227,13 @@ class Posterior:
             {"posterior": posterior, "predictions": monitored}, check_conventions=False
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically."""
-        storage.write(self._contents, path)
+    def save(self, path: str | os.PathLike[str], *, frozen: bool = False) -> None:
+        """Write one safetensors file, atomically. It has only the checksums of the frozen
+        parameters, unless ``frozen`` asks for their values."""
+        files.write(path, storage.KIND, storage.VERSION, *storage.pack(self._contents, frozen))
 
     def __repr__(self) -> str:
         return (
             f"Posterior({self._record.method}, {self._contents.likelihood.name}, "
             f"{describe_draws(len(self._store.counts), self._store.capacity)})"
         )
-
-
-def load(
-    path: str | os.PathLike[str], model: nn.Module, *, likelihood: Loss | None = None
-) -> Posterior:
-    """Open a saved posterior. ``model`` gives the architecture and device, and is left as it was.
-
-    A callable likelihood is not stored: pass it again if you want ``evaluate``.
-    """
-    return Posterior(storage.read(path, model, likelihood))

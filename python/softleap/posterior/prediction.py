@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from softleap._support import memory
-from softleap.data import sources
-from softleap.model.likelihoods import Bernoulli, Categorical, Likelihood
-from softleap.posterior.ensemble import Block, Ensemble, Group
+from softleap.data.columns import Rows
+from softleap.data.sources import Source
+from softleap.model.likelihoods.base import Likelihood
+from softleap.model.outputs import Group
+from softleap.posterior.assembly import Assembly
+from softleap.posterior.ensemble import Block, Ensemble
 
 _CACHED_BYTES = 1 << 20  # quantiles take many passes, so their values should stay in the cache
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """``mean`` and both deviations are shaped like the model's output. Entropies are in nats."""
+    """``mean`` and both deviations are shaped like the model's output, even one of several
+    tensors. Entropies are in nats.
+    """
 
     mean: Tensor
     """Class probabilities, or values."""
@@ -34,7 +39,9 @@ class Prediction:
     """Total uncertainty. None under a callable likelihood."""
     mutual_information: Tensor | None
     """The part of the entropy that more data would remove."""
-    _quantiles: Callable[[list[float]], Tensor] = field(repr=False, compare=False)
+    classes: list[Any] | None
+    """The label of each class, in order. Bernoulli probabilities are those of the second."""
+    _quantiles: Callable[[list[float]], list[Any]] = field(repr=False, compare=False)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval's ends; for a Gaussian likelihood, of a new observation."""
@@ -42,85 +49,6 @@ class Prediction:
             raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
         low, high = self._quantiles([(1 - level) / 2, (1 + level) / 2])
         return low, high
-
-
-class Moments:
-    """Mean and variance over a stream of groups, taken about the first value to keep precision."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def add(self, values: Tensor) -> None:
-        if not self.count:
-            self._origin = values[0].clone()
-            self._sum, self._squares = torch.zeros_like(values[0]), torch.zeros_like(values[0])
-        offsets = values - self._origin
-        self._sum += offsets.sum(0)
-        self._squares += offsets.square_().sum(0)
-        self.count += len(values)
-
-    @property
-    def mean(self) -> Tensor:
-        return self._origin + self._sum / self.count
-
-    @property
-    def variance(self) -> Tensor:
-        return (self._squares / self.count - (self._sum / self.count).square()).clamp_min(0)
-
-
-def class_log_probabilities(likelihood: Categorical | Bernoulli, output: Tensor) -> Tensor:
-    """From outputs ``(draws, rows, ...)`` to ``(draws, classes, rows, ...)``.
-
-    With the classes in front, reductions over them run along whole rows, which vectorises.
-    """
-    logits = likelihood.logits(output)
-    if isinstance(likelihood, Bernoulli):
-        return torch.nn.functional.logsigmoid(torch.stack([-logits, logits], 1))
-    logits = logits.movedim(likelihood.class_dim + 1, 1).contiguous()
-    return logits.log_softmax(1).clamp_min_(torch.finfo(logits.dtype).min)
-
-
-def _like_output(likelihood: Categorical | Bernoulli, values: Tensor) -> Tensor:
-    """From ``(classes, rows, ...)`` back to the model's layout."""
-    if isinstance(likelihood, Bernoulli):
-        return values[1]
-    return values.movedim(0, likelihood.class_dim)
-
-
-def _classify(likelihood: Categorical | Bernoulli, groups: Iterable[Group]) -> list[Tensor]:
-    moments, draw_entropy = Moments(), torch.zeros(())
-    for group in groups:
-        logs = class_log_probabilities(likelihood, group.output)
-        probabilities = logs.exp()
-        moments.add(probabilities)
-        draw_entropy = draw_entropy - logs.mul_(probabilities).sum((0, 1))
-    mean = moments.mean.clamp(0, 1)
-    entropy = torch.special.entr(mean).sum(0)
-    std = _like_output(likelihood, moments.variance.sqrt())
-    information = (entropy - draw_entropy / moments.count).clamp_min(0)
-    return [_like_output(likelihood, mean), std, std, entropy, information]
-
-
-def _regress(groups: Iterable[Group]) -> list[Tensor]:
-    moments, noise_variance, log_noise = Moments(), Moments(), Moments()
-    for group in groups:
-        moments.add(group.output)
-        if group.noise is not None:
-            noise_variance.add(group.noise.square())
-            log_noise.add(group.noise.log())
-    spread = moments.variance.sqrt()
-    if not log_noise.count:
-        return [moments.mean, spread, spread]
-    std = (moments.variance + noise_variance.mean).sqrt()
-    # The entropy of a Gaussian with the mixture's variance, which bounds the mixture's own.
-    entropy = std.log() + math.log(2 * math.pi * math.e) / 2
-    return [moments.mean, std, spread, entropy, (std.log() - log_noise.mean).clamp_min(0)]
-
-
-def _one_tensor(output: object) -> Tensor:
-    if not isinstance(output, Tensor):
-        raise TypeError("predict needs a model that returns one tensor: use outputs(x) instead")
-    return output
 
 
 def mixture_quantile(centres: Tensor, noise: Tensor, share: float) -> Tensor:
@@ -156,18 +84,9 @@ def _sample_quantiles(values: Tensor, shares: list[float]) -> Tensor:
     return torch.stack(ends).to(values.device)
 
 
-def _values(likelihood: Likelihood, groups: list[Group]) -> tuple[Tensor, Tensor | None]:
-    """What is predicted at every draw, and the noise around it."""
-    values = torch.cat([group.output for group in groups])
-    if isinstance(likelihood, Categorical):
-        values = likelihood.logits(values).softmax(likelihood.class_dim + 1)
-    elif isinstance(likelihood, Bernoulli):
-        values = likelihood.logits(values).sigmoid()
-    noises = [group.noise for group in groups if group.noise is not None]
-    return values, torch.cat(noises) if noises else None
-
-
 def _quantiles(values: Tensor, noise: Tensor | None, shares: list[float]) -> Tensor:
+    if values.ndim == 1:
+        return _sample_quantiles(values, shares)
     ends = []
     for part in values.split(max(1, _CACHED_BYTES // values[:, 0].nbytes), dim=1):
         if noise is None:
@@ -180,45 +99,69 @@ def _quantiles(values: Tensor, noise: Tensor | None, shares: list[float]) -> Ten
 class _Outputs:
     """The outputs of a prediction, block by block: remembered if small, and otherwise redone."""
 
-    def __init__(self, ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) -> None:
+    def __init__(self, ensemble: Ensemble, likelihood: Likelihood, source: Source) -> None:
         self._ensemble, self._likelihood, self._source = ensemble, likelihood, source
-        self._kept: list[list[Group]] | None = []
-        self._kept_bytes = 0
+        self._kept: list[tuple[Rows, list[Group]]] | None = []
+        self._bytes = 0
+        self._first_draw = Assembly(len(source))  # shows whether the inputs change
 
     def first_pass(self, block: Block) -> Iterator[Group]:
         if self._kept is not None:
-            self._kept.append([])
-        for group in self._ensemble.groups(block):
-            self._kept_bytes += _one_tensor(group.output).nbytes
-            if self._kept is not None and self._kept_bytes <= memory.CHUNK_BYTES:
-                self._kept[-1].append(group)
+            self._kept.append((block.place, []))
+        for count, group in enumerate(self._ensemble.groups(block)):
+            if not count:
+                self._first_draw.put(block.place, [_mark(group)], [True])
+            self._bytes += sum(leaf.nbytes for leaf in group.leaves)
+            if self._kept is not None and self._bytes <= memory.CHUNK_BYTES:
+                self._kept[-1][1].append(group)
             else:
                 self._kept = None
-            yield group
+            self.latest = self._likelihood.predictive(group)
+            yield self.latest
 
-    def quantiles(self, mean: Tensor, size: Tensor, shares: list[float]) -> Tensor:
-        rows = max(1, memory.CHUNK_BYTES // (self._ensemble.size * mean[0].nbytes))
-        redone = (list(self._ensemble.groups(b)) for b in self._ensemble.blocks(self._source, rows))
-        ends, means = [], []
-        for groups in self._kept or redone:
-            values, noise = _values(self._likelihood, groups)
-            ends.append(_quantiles(values, noise, shares))
-            means.append(values.mean(0))
-        if (torch.cat(means) - mean).abs().max() > 1e-3 * size:
-            raise RuntimeError("the inputs have changed since predict was called: call it again")
-        return torch.cat(ends, dim=1)
+    def _again(self) -> Iterator[tuple[Rows, list[Group]]]:
+        rows = max(1, memory.CHUNK_BYTES * len(self._source) // self._bytes)
+        (before,) = self._first_draw.leaves
+        tolerance = 1e-3 * before.abs().max()
+        for block in self._ensemble.blocks(self._source, rows):
+            groups = list(self._ensemble.groups(block))
+            if (_mark(groups[0]) - before[block.place]).abs().max() > tolerance:
+                raise RuntimeError(
+                    "the inputs have changed since predict was called: call it again"
+                )
+            yield block.place, groups
+
+    def quantiles(self, shares: list[float]) -> list[Any]:
+        whole = Assembly(len(self._source), dim=1)
+        for place, outputs in self._kept or self._again():
+            groups = self._likelihood.spread(outputs)
+            noises = [group.noise for group in groups if group.noise is not None]
+            noise = torch.cat(noises) if noises else None
+            values = map(torch.cat, zip(*(group.leaves for group in groups), strict=True))
+            ends = [
+                _quantiles(v if v.is_floating_point() else v.float(), noise, shares) for v in values
+            ]
+            whole.put(place, ends, groups[0].by_row)
+        return [groups[0].rebuild(ends) for ends in zip(*whole.leaves, strict=True)]
 
 
-def predict(ensemble: Ensemble, likelihood: Likelihood, source: sources.Source) -> Prediction:
+def _mark(group: Group) -> Tensor:
+    """One number for each row, which nearly any change of the first draw's output would move."""
+    values = group.leaves[group.by_row.index(True)][0].double()
+    values = values.reshape(len(values), -1)
+    return values.nan_to_num(0, 0, 0) @ torch.linspace(1, 2, values.shape[1]).to(values)
+
+
+def predict(ensemble: Ensemble, likelihood: Likelihood, source: Source) -> Prediction:
     outputs = _Outputs(ensemble, likelihood, source)
-    parts = [
-        _classify(likelihood, outputs.first_pass(block))
-        if isinstance(likelihood, (Categorical, Bernoulli))
-        else _regress(outputs.first_pass(block))
-        for block in ensemble.blocks(source)
-    ]
-    mean, std, epistemic_std, *entropies = (torch.cat(part) for part in zip(*parts, strict=True))
-    entropy, information = entropies or (None, None)
-    size = (mean.abs() + epistemic_std).max()  # a mean near 0 is rounded like its terms
-    quantiles = partial(outputs.quantiles, mean.clone(), size)
-    return Prediction(mean, std, epistemic_std, entropy, information, quantiles)
+    fields = [Assembly(len(source)) for _ in range(5)]
+    for block in ensemble.blocks(source):
+        by_field = zip(*likelihood.predict(outputs.first_pass(block)), strict=True)
+        for whole, leaves in zip(fields, by_field, strict=True):
+            if leaves[0] is not None:
+                whole.put(block.place, leaves, outputs.latest.by_row)
+    mean, std, epistemic_std = (outputs.latest.rebuild(whole.leaves) for whole in fields[:3])
+    entropy, information = (next(iter(whole.leaves), None) for whole in fields[3:])
+    return Prediction(
+        mean, std, epistemic_std, entropy, information, likelihood.labels, outputs.quantiles
+    )

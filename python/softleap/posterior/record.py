@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from torch import Tensor
+
+from softleap.data.batch import Schema
 
 
 def describe_draws(chains: int, draws: int) -> str:
@@ -30,6 +34,43 @@ class Record:
     divergences: list[int] | None
     settings: dict[str, float | int | str]
     warnings: list[str]
+    # Version 1 has none of these.
+    schema: dict[str, Any] | None = None
+    output: int | str | None = None
+    takes_one_row: bool = False
+    is_random: bool = False  # even in evaluation mode
+    unread: list[str] = field(default_factory=list)  # frozen tensors that the model never used
+    ending: str | None = None  # how far a fit that ended early had come
+    held_out: int = 0
+    validation: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Record:
+        record = cls(**plain)
+        for name, hint in _hints().items():
+            if not _is_a(getattr(record, name), hint):
+                raise TypeError(f"its {name} is not a {hint}")
+        return record
+
+    def input_schema(self) -> Schema:
+        if self.schema is None:
+            return Schema.positional(len(self.input_shapes))
+        return Schema(**self.schema)
+
+
+@cache
+def _hints() -> dict[str, Any]:
+    return get_type_hints(Record)
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    kind, parts = get_origin(hint) or hint, get_args(hint)
+    if kind is UnionType:
+        return any(_is_a(value, part) for part in parts)
+    if kind is Any or not isinstance(value, kind):
+        return kind is Any
+    items = value.values() if kind is dict else value if kind is list else ()
+    return all(_is_a(item, parts[-1]) for item in items)
 
 
 @dataclass(frozen=True)
@@ -40,3 +81,5 @@ class Monitors:
     """``(chains, draws, values)``: a few predictions on training examples, for R-hat and ESS."""
     reliability: Tensor
     """Of the pooled predictions on a sample of the training data."""
+    curve: dict[str, Tensor] = field(default_factory=dict)
+    """The held-out metrics as the fit went, and the ``step`` of each point."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class _Dense:
     def get(self, chain: int, draws: slice) -> Array:
         return self.values[chain, draws]
 
+    def part(self, chains: list[int], draws: slice) -> _Dense:
+        part = copy.copy(self)
+        part.values = self.values[slice(None) if len(chains) == len(self.values) else chains, draws]
+        return part
+
     def export(self, counts: Sequence[int]) -> dict[str, Array]:
         if min(counts) == self.values.shape[1]:
             return {"values": self.values.reshape(-1)}
@@ -59,6 +65,9 @@ class _Dense:
 
     def restore(self, parts: Mapping[str, Array], counts: Sequence[int]) -> None:
         rows = parts["values"].reshape(sum(counts), self.values.shape[2])
+        if min(counts) == self.values.shape[1] and rows.dtype == self.values.dtype:
+            self.values = rows.reshape(self.values.shape)  # a full store is never written to
+            return
         for chain, block in enumerate(np.split(rows, np.cumsum(counts)[:-1])):
             self.put(chain, 0, block)
 
@@ -82,6 +91,12 @@ class _Sparse:
             self.values[chain][draws]
         )
         return block
+
+    def part(self, chains: list[int], draws: slice) -> _Sparse:
+        part = copy.copy(self)
+        part.masks = self.masks.part(chains, draws)
+        part.values = [self.values[chain][draws] for chain in chains]
+        return part
 
     def export(self, counts: Sequence[int]) -> dict[str, Array]:
         kept = [draw for chain, n in zip(self.values, counts, strict=True) for draw in chain[:n]]
@@ -183,24 +198,46 @@ class DrawStore:
             present = int(np.count_nonzero(column.values))
         return 1 - present / (sum(self.counts) * self.slots[name].size)
 
+    def zero_share_of_sparse_slots(self) -> float:
+        sizes = {name: slot.size for name, slot in self.slots.items() if slot.sparse}
+        return sum(self.zero_share(name) * size for name, size in sizes.items()) / sum(
+            sizes.values()
+        )
+
     def attach(self, other: DrawStore) -> None:
         """Take over the slots of a store that holds more about the same draws."""
         self.slots |= other.slots
         self._columns |= other._columns
 
-    def keep_rectangle(self) -> list[int]:
-        """Keep the most draws that leave the chains equally long; return the chains kept."""
+    def rectangle(self, last: int | None = None) -> tuple[DrawStore, list[int]]:
+        """The most draws that leave the chains equally long, or their ``last`` few, and the chains
+        kept. It shares memory with this store, which only ever grows."""
         length = max(self.counts, key=lambda n: n * sum(count >= n for count in self.counts))
         kept = [chain for chain, count in enumerate(self.counts) if count >= length]
-        for column in self._columns.values():
-            if isinstance(column, _Sparse):
-                column.values = [column.values[chain][:length] for chain in kept]
-            dense = column.masks if isinstance(column, _Sparse) else column
-            if (len(kept), length) != dense.values.shape[:2]:
-                dense.values = dense.values[kept, :length]
-        self.counts, self.capacity = [length] * len(kept), length
-        self._convert = None  # the store is full, and this would keep the training data alive
-        return kept
+        return self.part(kept, slice(max(length - (last or length), 0), length)), kept
+
+    def part(self, chains: list[int], draws: slice) -> DrawStore:
+        part = copy.copy(self)
+        part.slots, part.capacity = dict(self.slots), len(range(*draws.indices(self.capacity)))
+        part.counts = [part.capacity] * len(chains)
+        part._columns = {name: c.part(chains, draws) for name, c in self._columns.items()}
+        part._convert = None  # it would keep the training data alive
+        return part
+
+    @classmethod
+    def from_state(
+        cls, slots: Mapping[str, Slot], state: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> DrawStore:
+        """A full store from a file's ``state_dict``, whose claims it checks first."""
+        counts = state["counts"].tolist()
+        for name, slot in slots.items():
+            each = -(-slot.size // 8) if slot.sparse else slot.size
+            stored = state[f"{'mask' if slot.sparse else 'values'}/{name}"].numel()
+            if min(slot.shape, default=1) < 1 or len(counts) * max(counts) * each != stored:
+                raise ValueError(f"{name} does not have the size that is claimed for it")
+        store = cls(slots, len(counts), max(counts), dtype, zeros=1.0)
+        store.load_state_dict(state)
+        return store
 
     def state_dict(self) -> dict[str, Tensor]:
         """Flat tensors, chain after chain and draw after draw. They may be views."""

@@ -31,6 +31,10 @@ class Summary:
     zeros: dict[str, float]
     priors: dict[str, dict[str, Any]]
     settings: dict[str, float | int | str]
+    ending: str | None
+    held_out: int
+    validation: dict[str, float]
+    curve: dict[str, list[float]]
     warnings: list[str]
 
     @property
@@ -53,6 +57,13 @@ class Summary:
             "likelihood": f"{self.likelihood}, {self.examples:,} examples",
             "draws": describe_draws(self.chains, self.draws) + best,
         }
+        if self.ending is not None:
+            facts["unfinished"] = self.ending
+        if self.validation:
+            scores = ", ".join(f"{k}={_short(v)}" for k, v in self.validation.items())
+            facts["held out"] = f"{self.held_out:,} examples: {scores}"
+        if self.curve:
+            facts["its curve"] = _describe_curve(self.curve["step"], self.curve["nll"])
         if self.sparsity is not None:
             facts["sparsity"] = f"{self.sparsity:g} of the weights are zero"
         if self.noise is not None:
@@ -94,6 +105,13 @@ class Summary:
 
 def _short(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _describe_curve(steps: list[float], nlls: list[float]) -> str:
+    shown = sorted({round(part * (len(steps) - 1) / 4) for part in range(5)})
+    points = ", ".join(f"{nlls[place]:.3g} at {steps[place]:,.0f}" for place in shown)
+    least = min(range(len(nlls)), key=nlls.__getitem__)
+    return f"nll by step: {points}; least {nlls[least]:.3g} at {steps[least]:,.0f}"
 
 
 def _describe(prior: dict[str, Any]) -> str:

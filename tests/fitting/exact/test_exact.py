@@ -16,7 +16,6 @@ from oracles import (
     lasso_gibbs,
 )
 from softleap._support import memory
-from softleap.mcmc.transition import Chains
 from softleap.posterior.diagnostics import SamplingWarning
 
 never_warns = pytest.mark.filterwarnings("error::softleap.SamplingWarning")
@@ -123,18 +122,21 @@ def test_draws_are_thinned_to_fit_in_memory_with_progress_shown(monkeypatch, cap
 
 
 @too_short_to_mix
-def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
-    whole, transition = small_fit(draws=200), Chains.transition
-
-    def interrupted(self, *args, **kwargs):
-        if self.transitions == self.settings.warmup + 150:
-            raise KeyboardInterrupt
-        return transition(self, *args, **kwargs)
-
-    monkeypatch.setattr(Chains, "transition", interrupted)
+def test_ctrl_c_keeps_the_draws_so_far(ctrl_c):
+    whole = small_fit(draws=200)
     with pytest.warns(SamplingWarning, match="interrupted"):
-        part = small_fit(draws=200)
-    assert torch.equal(part.draws["weight"], whole.draws["weight"][:, :150])
+        part = small_fit(draws=200, callback=lambda p: p.step > 340 and ctrl_c())
+    kept = part.summary().draws
+    assert 140 < kept < 200 and torch.equal(part.draws["weight"], whole.draws["weight"][:, :kept])
+
+
+@too_short_to_mix
+def test_warmup_and_target_accept_are_obeyed():
+    bold, careful = (
+        small_fit(warmup=300, draws=300, target_accept=a).summary() for a in (0.6, 0.97)
+    )
+    assert careful.settings["warm-up"] == 300
+    assert max(bold.acceptance) < 0.85 and min(careful.acceptance) > 0.9
 
 
 @too_short_to_mix

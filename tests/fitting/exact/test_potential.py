@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from known_draws import total_nll
 from softleap._support import memory
 from softleap.fitting.exact.potential import fastest_potential
-from softleap.fitting.problem import Problem
+from softleap.fitting.preparation import prepare
 
 ROWS = 40
 
@@ -68,8 +69,8 @@ def build(name):
     make, likelihood, _ = CASES[name]
     x = torch.randn(ROWS, 6, dtype=torch.float64)
     y = x[:, :2].sin() if name == "two columns" else (x[:, 0] > 0).double()
-    problem = Problem(make().double(), (x, y), likelihood)
-    weights = [torch.randn(3, *s.value.shape, dtype=torch.float64) for s in problem.sampled]
+    problem = prepare(make().double(), (x, y), likelihood)
+    weights = [torch.randn(3, *s.value.shape, dtype=torch.float64) for s in problem.model.sampled]
     return problem, fastest_potential(problem, weights)
 
 
@@ -77,15 +78,14 @@ def assert_matches_autograd(problem, potential):
     for weight in potential.weights:
         weight.normal_()
     sigma = np.random.default_rng(0).uniform(0.5, 2, potential.term_weights.shape)
-    if problem.infers_noise:
+    if problem.noise.is_inferred:
         potential.set_noise(sigma)
     alone = [grad.clone() for grad in potential.gradient()]
     terms, grads = potential.evaluate()
     torch.testing.assert_close(alone, grads)
     for chain in range(3):
         leaves = [weight[chain].clone().requires_grad_() for weight in potential.weights]
-        noise = torch.from_numpy(sigma[chain])
-        loss = sum(problem.nll(problem.forward(leaves, x), y, noise) for x, y in problem.chunks())
+        loss = total_nll(problem, leaves, sigma[chain] if problem.noise.is_inferred else None)
         expected = torch.autograd.grad(loss, leaves, materialize_grads=True)
         assert terms[chain].numpy() @ potential.term_weights[chain] == pytest.approx(loss.item())
         torch.testing.assert_close(tuple(grad[chain] for grad in grads), expected)
@@ -103,7 +103,7 @@ def test_large_data_are_summed_in_chunks(monkeypatch, held):
     monkeypatch.setattr(memory, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(memory, "HELD_DATA_BYTES", 10**6 * held)
     problem, potential = build("gaussian")
-    assert len(list(problem.chunks())) > 2
+    assert len(list(problem.data.chunks())) > 2
     assert (potential.name == "batched") == held
     assert_matches_autograd(problem, potential)
 

@@ -11,9 +11,7 @@ from torch import nn
 
 import oracles
 import softleap as sl
-from softleap.fitting.finish import finish
-from softleap.fitting.minibatch.chain import Chain
-from softleap.fitting.problem import Problem
+from softleap.fitting.preparation import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
 
@@ -126,23 +124,23 @@ def test_long_fine_tuning_on_few_examples_keeps_what_was_learned(digits, trained
 def test_no_initialiser_passes_for_a_trained_backbone(digits, initialise):
     model = mlp(64, 10)
     initialise(model[0].weight)
-    assert Problem(model, digits[0], "categorical").backbone == {}
+    assert prepare(model, digits[0], "categorical").backbone == {}
 
 
 def test_fresh_layers_and_tables_are_no_part_of_a_backbone(digits, trained):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), *trained[:2], nn.Linear(64, 10))
-    assert Problem(model, digits[0], "categorical").backbone == {"2.weight": True, "2.bias": False}
+    assert prepare(model, digits[0], "categorical").backbone == {"2.weight": True, "2.bias": False}
     sines = (torch.arange(64)[:, None] / 1.15 ** torch.arange(64)).sin()
     model = nn.Sequential(nn.Embedding.from_pretrained(sines, freeze=False), nn.Linear(64, 10))
-    assert Problem(model, (digits[0][1], digits[0][1]), "categorical").backbone == {}
+    assert prepare(model, (digits[0][1], digits[0][1]), "categorical").backbone == {}
 
 
 def test_a_fresh_first_layer_starts_in_standard_units(digits, trained):
     model = nn.Sequential(nn.Linear(3, 64), *trained[:2], nn.Linear(64, 10))
     nn.init.kaiming_normal_(model[0].weight)
-    problem = Problem(model, (1e4 * torch.randn(1200, 3), digits[0][1]), "categorical")
+    problem = prepare(model, (1e4 * torch.randn(1200, 3), digits[0][1]), "categorical")
     assert problem.backbone
-    assert torch.equal(problem.model[0].weight, model[0].weight)
+    assert torch.equal(problem.model.module[0].weight, model[0].weight)
 
 
 def test_fine_tuning_takes_smaller_steps_where_the_loss_is_sharper():
@@ -188,30 +186,17 @@ def test_the_sparse_model_has_its_own_batch_statistics(digits):
     torch.testing.assert_close(model[1].running_var, variance, rtol=1e-2, atol=1e-6)
 
 
-def test_chains_differ_and_a_long_run_keeps_no_more(digits, monkeypatch):
-    monkeypatch.setattr("softleap.fitting.minibatch.sampler._TRACE_POINTS", 3)
-    traces = []
-    monkeypatch.setattr(
-        "softleap.fitting.front.finish",
-        lambda problem, run, *rest: traces.append(run.traces["nll"]) or finish(problem, run, *rest),
-    )
+def test_chains_differ(digits):
     draws = fit(mlp(64, 10), digits[0], epochs=3, chains=2, draws=4).draws["0.weight"]
     assert draws.shape == (2, 4, 64, 64) and not torch.equal(*draws)
-    assert traces[0].shape == (2, 3) and traces[0].isfinite().all()
 
 
-def test_an_interrupt_keeps_the_draws_so_far(digits, monkeypatch):
-    options = {"sparsity": 0.5, "epochs": 4, "draws": 20}
+def test_an_interrupt_keeps_the_draws_so_far(digits, ctrl_c):
+    options = {"sparsity": 0.5, "epochs": 10, "draws": 20}
     whole = fit(mlp(64, 10), digits[0], **options).draws["0.weight"]
-    keep = Chain._keep_draw
-
-    def keep_seven(chain, store):
-        if store.counts == [7]:
-            raise KeyboardInterrupt
-        keep(chain, store)
-
-    monkeypatch.setattr(Chain, "_keep_draw", keep_seven)
-    assert torch.equal(fit(mlp(64, 10), digits[0], **options).draws["0.weight"], whole[:, :7])
+    options["callback"] = lambda p: p.step > 0.85 * p.steps and ctrl_c()
+    part = fit(mlp(64, 10), digits[0], **options).draws["0.weight"]
+    assert 5 < part.shape[1] < 20 and torch.equal(part, whole[:, : part.shape[1]])
 
 
 @pytest.mark.parametrize(
@@ -226,32 +211,3 @@ def test_an_interrupt_keeps_the_draws_so_far(digits, monkeypatch):
 def test_trouble_is_named(digits, options, error, cause):
     with pytest.raises(error, match=cause):
         fit(mlp(64, 10), digits[0], **options)
-
-
-@pytest.mark.parametrize(
-    ("dropout", "options", "decay"),
-    [
-        (0, {}, 0.3),
-        (0, {"sparsity": 0.999}, 0.3 * (2 / (16 / 3)) ** 0.5),  # 2 weights for 16 examples
-        (0, {"epochs": 100}, 0.2),
-        (0, {"likelihood": "gaussian"}, 0.1),
-        (0.2, {}, 0.1),
-    ],
-)
-def test_only_a_classifier_with_nothing_else_to_curb_it_decays_much(dropout, options, decay):
-    x = torch.randn(16, 40)
-    y = x[:, :2] if "likelihood" in options else torch.arange(16) % 2
-    options = {"sparsity": 0.9, "epochs": 5, "draws": 1, **options}
-    post = fit(mlp(40, 2, nn.Dropout(dropout)), (x, y), **options)
-    assert post.summary().settings["prune decay"] == pytest.approx(decay)
-
-
-def test_a_normalised_network_with_few_examples_gets_a_wider_slab_and_less_noise():
-    x, y = torch.randn(16, 40), torch.arange(16) % 2
-
-    def slab_and_coldness(*middle):
-        post = fit(mlp(40, 2, *middle), (x, y), sparsity=0.9, epochs=5, draws=1)
-        return np.array([post.summary().settings["slab scale"], 1 / post.summary().temperature])
-
-    # 268 weights are kept, for 16 examples.
-    assert slab_and_coldness(nn.BatchNorm1d(64)) == pytest.approx(slab_and_coldness() * 268 / 16)

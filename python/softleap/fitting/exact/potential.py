@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softleap._support.overflow import surviving_overflow
 from softleap._support.torch_private import foreach_copy_, foreach_zero_
 from softleap.fitting.exact.layout import FastLayers, StridedSoftmax
 from softleap.fitting.exact.replay import Recording
@@ -34,30 +35,27 @@ class Potential:
 
     def __init__(self, problem: Problem, weights: list[Tensor]) -> None:
         self.problem, self.weights = problem, weights
-        columns = 1 if problem.noise is None else len(problem.noise)
-        self.term_weights: Array = np.ones((len(weights[0]), columns))
+        self.term_weights: Array = np.ones((len(weights[0]), len(problem.noise.start)))
         self._seeds = weights[0].new_ones(self.term_weights.shape)  # of the backward pass
         self._terms = torch.zeros_like(self._seeds, dtype=torch.float64)
         self._grads = [torch.zeros_like(weight) for weight in weights]
         self._has_run = False
-        if problem.noise is not None:
-            self.set_noise(problem.noise.double().cpu().numpy())
+        self.set_noise(problem.noise.start)
 
     def set_noise(self, sigma: Array) -> None:
-        self.term_weights[...] = 0.5 / sigma**2
+        self.term_weights[...] = self.problem.noise.term_weights(sigma)
         self._seeds.copy_(torch.from_numpy(self.term_weights), non_blocking=True)
 
     def evaluate(self) -> tuple[Tensor, list[Tensor]]:
-        params: list[Tensor] = [sampled.value for sampled in self.problem.sampled]
+        params, device = self.problem.model.weights, self.problem.model.device
         foreach_zero_([self._terms, *self._grads])
-        for inputs, targets in self.problem.chunks():
+        for batch in self.problem.data.chunks():
             for chain, seeds in enumerate(self._seeds):
                 with torch.no_grad():
                     foreach_copy_(params, [weight[chain] for weight in self.weights])
-                # Such data are read afresh because the model may write to its inputs.
-                given = inputs if self.problem.resident else [x.clone() for x in inputs]
                 try:
-                    terms = self._terms_of(self.problem.model(*given), targets)
+                    with surviving_overflow(device):
+                        terms = self.problem.terms(batch)
                 except (ValueError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                     if not self._has_run:
                         raise
@@ -75,11 +73,6 @@ class Potential:
     def gradient(self) -> list[Tensor]:
         return self.evaluate()[1]
 
-    def _terms_of(self, output: Any, targets: Tensor) -> Tensor:
-        if self.problem.noise is None:
-            return self.problem.nll(output, targets).reshape(1)
-        return self.problem.squared_errors(output, targets)
-
 
 class ReplayedPotential(Potential):
     """All chains in one batch through ``vmap``, recorded once and then replayed."""
@@ -93,15 +86,15 @@ class ReplayedPotential(Potential):
 
         def one_chain(values: Sequence[Tensor]) -> Tensor:
             first, *others = (
-                self._terms_of(problem.forward(values, inputs), targets)
-                for inputs, targets in problem.chunks()
+                problem.likelihood.terms(problem.model.at(values, batch.inputs), batch)
+                for batch in problem.data.chunks()
             )
             return sum(others, first)
 
-        varying = [*weights, self._seeds] if problem.infers_noise else weights
+        varying = [*weights, self._seeds] if problem.noise.is_inferred else weights
         with Recording(varying) as recording, StridedSoftmax():  # type: ignore[no-untyped-call]
             leaves = [weight.detach().requires_grad_() for weight in weights]
-            with layers:
+            with layers, surviving_overflow(problem.model.device):
                 terms = torch.vmap(one_chain)(leaves)
             grads = torch.autograd.grad(terms, leaves, self._seeds, materialize_grads=True)
             self._terms, self._grads = terms.detach(), [grad.contiguous() for grad in grads]
@@ -121,7 +114,7 @@ class ReplayedPotential(Potential):
 
 def _agree(replayed: Potential, plain: Potential) -> bool:
     """Compared away from the weights of the recording, which anything would reproduce."""
-    generator = torch.Generator(plain.problem.device).manual_seed(0)
+    generator = torch.Generator(plain.problem.model.device).manual_seed(0)
     saved = [weight.clone() for weight in plain.weights]
     try:
         for weight in plain.weights:
@@ -141,8 +134,11 @@ def fastest_potential(problem: Problem, weights: list[Tensor]) -> Potential:
     """Chosen by size, never by a timing, so that a seed always gives the same draws."""
     plain = Potential(problem, weights)
     plain.evaluate()  # the model's own errors surface here, and not as a failure to batch
-    limit = _REPLAY_BYTES.get(problem.device.type, _ACCELERATOR_REPLAY_BYTES)
-    if not problem.resident or len(weights[0]) * problem.size * problem.row_bytes > limit:
+    limit = _REPLAY_BYTES.get(problem.model.device.type, _ACCELERATOR_REPLAY_BYTES)
+    if (
+        not problem.data.resident
+        or len(weights[0]) * problem.data.size * problem.model.row_bytes > limit
+    ):
         return plain
     # A model that calls view() on a linear layer's output needs torch's own layout.
     for layers in (FastLayers(), nullcontext()):

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softleap._support.torch_private import foreach_copy_, tree_leaves
+from softleap._support.torch_private import foreach_copy_
 from softleap.fitting.exact.potential import Potential
 from softleap.fitting.problem import Problem
 from softleap.kernels import launch, rules
 from softleap.mcmc.hyperparameters import Array, Hyperparameters
+from softleap.model.outputs import leaves_of
 from softleap.optim.ihl_adam import IHLAdam
 from softleap.priors import Laplace, SpikeSlab
 
@@ -26,10 +27,10 @@ def _natural_units(problem: Problem) -> list[Tensor]:
 
     That is its tensor's ``hyper_scale`` only if the inputs happen to be standardised.
     """
-    params = [sampled.value for sampled in problem.sampled]
-    inputs = [x[: problem.chunk_rows].clone() for x in problem.subset[0]]
-    leaves = tree_leaves(problem.model(*inputs))
-    outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+    params = problem.model.weights
+    inputs = problem.sample.first(problem.model.chunk_rows).inputs
+    leaves = leaves_of(problem.model(inputs))
+    outputs = [leaf for leaf in leaves if leaf.requires_grad]
     squares = [torch.zeros_like(param) for param in params]
     for _ in range(_PROBES):
         # With random signs, the rows' derivatives add up in squares.
@@ -40,17 +41,15 @@ def _natural_units(problem: Problem) -> list[Tensor]:
                 square += grad.to_dense().square() / (_PROBES * len(inputs[0]))
     return [
         sampled.hyper_scale * square.rsqrt().nan_to_num(nan=1.0, posinf=1.0)
-        for sampled, square in zip(problem.sampled, squares, strict=True)
+        for sampled, square in zip(problem.model.sampled, squares, strict=True)
     ]
 
 
-def _descend(potential: Potential, units: list[Tensor]) -> None:
+def _descend(potential: Potential, units: list[Tensor], backend: str) -> None:
     """IHL-Adam on the likelihood alone: a prior whose scale is not yet known would hold it back."""
     weights = potential.weights
     scaled = [weight / unit for weight, unit in zip(weights, units, strict=True)]
-    optimizer = IHLAdam(
-        scaled, betas=(0.8, 0.9), process_group=False, backend=potential.problem.backend
-    )
+    optimizer = IHLAdam(scaled, betas=(0.8, 0.9), process_group=False, backend=backend)
     for step in range(_STEPS):
         terms, grads = potential.evaluate()
         for value, grad, unit in zip(scaled, grads, units, strict=True):
@@ -63,20 +62,15 @@ def _descend(potential: Potential, units: list[Tensor]) -> None:
             torch.mul(value, unit, out=weight)
 
 
-def _energy(potential: Potential) -> Array:
+def _energy(potential: Potential, backend: str) -> Array:
     """Each chain's posterior energy, with the inferred scales and noise integrated out."""
     problem, weights = potential.problem, potential.weights
     chains = len(weights[0])
     terms = potential.evaluate()[0].double().cpu().numpy()
-    if problem.infers_noise:
-        shape, rate = problem.noise_prior
-        likelihood = (shape + problem.noise_count / 2) * np.log(rate + terms / 2)
-    else:
-        likelihood = terms * potential.term_weights
-    priors = [s.prior for s in problem.sampled]
+    priors = [s.prior for s in problem.model.sampled]
     priors = [Laplace(p.scale) if isinstance(p, SpikeSlab) else p for p in priors]
-    sizes = [s.value.numel() for s in problem.sampled]
-    hyper = Hyperparameters(priors, sizes, [s.hyper_scale for s in problem.sampled], chains)
+    sizes = [s.value.numel() for s in problem.model.sampled]
+    hyper = Hyperparameters(priors, sizes, [s.hyper_scale for s in problem.model.sampled], chains)
     sums = weights[0].new_zeros((len(weights), chains, 3), dtype=torch.float64)
     absent = [None] * len(weights)
     launch(
@@ -85,14 +79,16 @@ def _energy(potential: Potential) -> Array:
         hyper.kernel_settings,
         chains=chains,
         sums=sums,
-        backend=problem.backend,
+        backend=backend,
     )
     _, statistic, nonzero = np.moveaxis(sums.cpu().numpy(), -1, 0)
-    energy: Array = likelihood.sum(1) + hyper.marginal_energy(statistic, nonzero).sum(0)
+    energy: Array = problem.noise.marginal_energy(terms) + hyper.marginal_energy(
+        statistic, nonzero
+    ).sum(0)
     return np.nan_to_num(energy, nan=np.inf, posinf=np.inf)
 
 
-def warm_start(potential: Potential) -> None:
+def warm_start(potential: Potential, backend: str) -> None:
     """Scatter the chains, and move each to the best of that point and two descents from it.
 
     Steps of one size per tensor suit a network, but never reach the large coefficient of a feature
@@ -100,14 +96,14 @@ def warm_start(potential: Potential) -> None:
     weight's natural unit reach it, but blow up a network's weights on inputs that are rarely seen.
     """
     weights = potential.weights
-    sampled = potential.problem.sampled
+    sampled = potential.problem.model.sampled
     natural = _natural_units(potential.problem)
     per_tensor = [weights[0].new_tensor(s.hyper_scale) for s in sampled]
     # The model's own weights serve only where scattering makes the likelihood undefined.
     best, lowest = [weight.clone() for weight in weights], np.full(len(weights[0]), np.inf)
 
     def keep_if_better() -> None:
-        energy = _energy(potential)
+        energy = _energy(potential, backend)
         for chain in np.flatnonzero(energy < lowest).tolist():
             foreach_copy_([b[chain] for b in best], [w[chain] for w in weights])
         np.minimum(lowest, energy, out=lowest)
@@ -120,6 +116,6 @@ def warm_start(potential: Potential) -> None:
     for units, reach in ((per_tensor, math.inf), (natural, 3.0)):
         for weight, value, unit in zip(weights, start, units, strict=True):
             torch.clamp(value, -reach * unit, reach * unit, out=weight)
-        _descend(potential, units)
+        _descend(potential, units, backend)
         keep_if_better()
     foreach_copy_(weights, best)

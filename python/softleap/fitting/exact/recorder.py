@@ -1,0 +1,89 @@
+"""Gathers the exact sampler's draws and traces."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from softleap.fitting.problem import Problem
+from softleap.fitting.run import Report
+from softleap.mcmc.hyperparameters import Array
+from softleap.mcmc.transition import Outcome
+from softleap.posterior.store import DrawStore
+from softleap.priors import SpikeSlab
+
+_TRACE_POINTS = 1000
+_BUFFER_BYTES = 1 << 20
+
+
+class Recorder:
+    """Draws reach the store a few at a time, since its cost is per call."""
+
+    def __init__(
+        self, problem: Problem, store: DrawStore, weights: list[Tensor], transitions: int
+    ) -> None:
+        self._problem, self.store, self._weights = problem, store, weights
+        room = min(max(_BUFFER_BYTES // sum(weight.nbytes for weight in weights), 1), 128)
+        self._buffers = [weight.new_empty((room, *weight.shape)) for weight in weights]
+        self._sigmas = np.empty((room, len(store.counts), len(problem.noise.start)))
+        self._held, self._stored, self._seen = 0, store.counts[0], 0
+        self._stride = math.ceil(transitions / _TRACE_POINTS)
+        self._sparse = [isinstance(s.prior, SpikeSlab) for s in problem.model.sampled]
+        self._sparse_size = sum(problem.model.sparse_sizes)
+        self._traces: dict[str, list[Any]] = {}
+        self._accepted, self._divergent = np.zeros((2, len(store.counts)), dtype=np.int64)
+
+    def observe(self, outcome: Outcome, sigma: Array, keep: bool) -> None:
+        if self._seen % self._stride == 0:
+            nll = self._problem.noise.nll(outcome.terms, sigma) / self._problem.data.size
+            self._traces.setdefault("nll", []).append(nll)
+            if self._sparse_size:
+                zeros = 1 - outcome.nonzero[self._sparse].sum(0) / self._sparse_size
+                self._traces.setdefault("zeros", []).append(zeros)
+        self._accepted += outcome.accepted
+        self._divergent += outcome.divergent
+        self._seen += 1
+        if keep:
+            for buffer, weight in zip(self._buffers, self._weights, strict=True):
+                buffer[self._held] = weight
+            self._sigmas[self._held] = sigma
+            self._held += 1
+            if self._held == len(self._sigmas):
+                self.flush()
+
+    def flush(self) -> DrawStore:
+        """Safe to repeat after an interrupt: a chain that has its draws is skipped."""
+        held = self._held
+        for chain, count in enumerate(self.store.counts):
+            if held and count == self._stored:
+                sigmas = torch.from_numpy(self._sigmas[:held, chain])
+                self.store.extend(chain, [buffer[:held, chain] for buffer in self._buffers], sigmas)
+        self._stored, self._held = self._stored + held, 0
+        return self.store
+
+    def report(self, temperature: float) -> Report:
+        return Report(
+            self.flush(),
+            "exact",
+            temperature,
+            traces={k: torch.from_numpy(np.stack(v, axis=1)) for k, v in self._traces.items()},
+            acceptance=(self._accepted / self._seen).tolist() if self._seen else None,
+            divergences=self._divergent.tolist() if self._seen else None,
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "seen": self._seen,
+            "stride": self._stride,
+            "counts": [self._accepted.tolist(), self._divergent.tolist()],
+            "traces": {name: np.array(points).tolist() for name, points in self._traces.items()},
+        }
+
+    def restore(self, plain: dict[str, Any]) -> None:
+        self._seen, self._stride = plain["seen"], plain["stride"]
+        self._accepted[:], self._divergent[:] = plain["counts"]
+        self._traces = {name: list(np.array(points)) for name, points in plain["traces"].items()}

@@ -1,0 +1,1 @@
+"""Likelihoods. Each reads its own targets, and owns its noise, predictions and metrics."""
