@@ -82,8 +82,8 @@ class Chain:
 
     def _keep_adapting(self) -> None:
         """Weights that keep leaving and coming back need a preconditioner that follows them."""
-        for group in self.sampler.param_groups if self.plan.anneals_to_the_end else ():
-            group["warmup"] = self.plan.steps
+        for group in self.sampler.param_groups:
+            group["warmup"] = self.plan.steps if self.plan.anneals_to_the_end else self.plan.warmup
 
     def state(self) -> State:
         sampler = copy.deepcopy(self.sampler.state_dict())

@@ -134,13 +134,15 @@ class Plan:
     def max_heat(self, step: int, examples: int, misfit: float) -> float | None:
         """The limit on gradient heat, given the recent mean loss. It would slow the descent, so
         it closes in only over the second half of warm-up."""
-        if 2 * step < self.warmup:
+        first = self.cooling_span[0]
+        done = min((step - first) / max(self.warmup - first, 1), 1) if step < self.warmup else 1
+        if done < 0.5:
             return None
         loose = 2 * examples * _WEIGHT_JITTER * max(4 * misfit, 1)
         last = _SAMPLING_HEAT * self.temperature
         if self.anneals_to_the_end:
             last = loose * self.lr_share(step)
-        closed = 2 * step / self.warmup - 1 if step < self.warmup else 1
+        closed = 2 * done - 1
         return float((100 * loose) ** (1 - closed) * last**closed)
 
 

@@ -47,13 +47,14 @@ class MinibatchSampler:
             for number, own in plain["chains"].items()
         }
         self._store.load_state_dict(section(tensors, "store"))
-        longer, kept = extended(self._plan, self._options.epochs, self._options.draws)
+        longer = extended(self._plan, self._options.epochs, self._options.draws)
         if longer != self._plan:
             if self.step < self.steps or len(self._parked) < longer.chains:
                 raise CannotContinueError(
                     f"it has {self._plan.epochs} epochs and {self._plan.draws} draws, and only a "
                     "finished run that kept all its chains can be made longer"
                 )
+            kept = slice(self._plan.draws - longer.kept_draws, None)
             earlier = self._store.part(list(range(longer.chains)), kept)
             self._plan = longer
             self._store = self._new_store()
