@@ -38,7 +38,7 @@ def test_a_loaded_module_gives_the_same_bits(tmp_path, seed):
     fast.save(tmp_path / "fast")
     for tensor in network.state_dict().values():
         tensor.fill_(7)
-    loaded = sl.Compressed.load(tmp_path / "fast", network)
+    loaded = sl.load(tmp_path / "fast", network)
     assert torch.equal(loaded(x), fast(x)) and repr(loaded) == repr(fast)
     assert all(tensor.eq(7).all() for tensor in network.state_dict().values())
 
@@ -53,9 +53,7 @@ def test_a_tenth_of_the_weights_take_under_a_seventh_of_the_bytes(tmp_path):
     assert (tmp_path / "fast").stat().st_size < (tmp_path / "dense").stat().st_size / 7
     assert x[0, :4].numpy().tobytes() not in (tmp_path / "fast").read_bytes()
     for architecture in (network, build()):
-        torch.testing.assert_close(
-            sl.Compressed.load(tmp_path / "fast", architecture)(x), network(x)
-        )
+        torch.testing.assert_close(sl.load(tmp_path / "fast", architecture)(x), network(x))
 
 
 def test_tokens_and_tied_weights(tmp_path):
@@ -66,9 +64,7 @@ def test_tokens_and_tied_weights(tmp_path):
 
     network, tokens = thin_out(tied(), 0.7), torch.randint(50, (2, 6))
     sl.compress(network, tokens).save(tmp_path / "fast")
-    torch.testing.assert_close(
-        sl.Compressed.load(tmp_path / "fast", tied())(tokens), network(tokens)
-    )
+    torch.testing.assert_close(sl.load(tmp_path / "fast", tied())(tokens), network(tokens))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +78,7 @@ def test_tokens_and_tied_weights(tmp_path):
 )
 def test_another_architecture_is_refused(path, model, message):
     with pytest.raises(ValueError, match=f"another architecture: .*{message}"):
-        sl.Compressed.load(path, model)
+        sl.load(path, model)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +96,7 @@ def test_wrong_contents_under_a_right_checksum_are_refused(path, name, change):
     tensors, header = files.read(path, "compressed", 1)
     files.write(path, "compressed", 1, tensors | {name: change(tensors[name])}, header)
     with pytest.raises(ValueError, match="damaged"):
-        sl.Compressed.load(path, build())
+        sl.load(path, build())
 
 
 def test_a_damaged_file_is_refused(path):
@@ -108,4 +104,4 @@ def test_a_damaged_file_is_refused(path):
     for damaged in (content[:-9], content[:-900] + bytes(900)):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
-            sl.Compressed.load(path, build())
+            sl.load(path, build())

@@ -12,7 +12,7 @@ from softleap._support.files import FilePath
 from softleap._support.torch_private import has_hooks
 from softleap.compression import storage
 from softleap.compression.frozen import WEIGHTED
-from softleap.compression.fusing import fused_in
+from softleap.compression.fusing import fused_in, whole_runner
 from softleap.compression.runner import Runner
 from softleap.compression.sparse_layers import NonZeros, SparseLayer
 
@@ -28,8 +28,7 @@ class Compressed(nn.Module):
 
     @cached_property
     def _whole(self) -> Runner | None:
-        fused = fused_in(self.module).get("")
-        return fused.whole if fused and not has_hooks(self.module) else None
+        return whole_runner(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A small network takes less time than two of torch's module calls do.
@@ -55,11 +54,6 @@ class Compressed(nn.Module):
     def save(self, path: FilePath) -> None:
         """Writes the non-zero weights to a safetensors file, which ``softleap.load`` reads."""
         storage.save(path, self.module, self.outline)
-
-    @classmethod
-    def load(cls, path: FilePath, module: nn.Module) -> Self:
-        """``module`` gives the architecture, and is left as it is."""
-        return cls(*storage.load(path, module.module if isinstance(module, cls) else module))
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]

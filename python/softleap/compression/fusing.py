@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, is_grad_enabled, nn
 
+from softleap._support.torch_private import has_hooks
 from softleap.compression.runner import Runner
 from softleap.compression.runs import Run, compiled, replace_runs
 from softleap.compression.sparse_layers import SparseLayer
@@ -91,6 +92,12 @@ class Replayed(Fused):
 def fused_in(module: nn.Module) -> dict[str, Fused]:
     forwards = {name: vars(part).get("forward") for name, part in module.named_modules()}
     return {name: forward for name, forward in forwards.items() if isinstance(forward, Fused)}
+
+
+def whole_runner(module: nn.Module) -> Runner | None:
+    """The runner that does all that calling the module does, if there is one."""
+    fused = vars(module).get("forward")
+    return fused.whole if isinstance(fused, Fused) and not has_hooks(module) else None
 
 
 def runners_in(module: nn.Module) -> list[Runner]:

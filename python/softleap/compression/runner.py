@@ -59,6 +59,10 @@ class Runner:
             return out.contiguous(memory_format=torch.channels_last)
         return out
 
+    def is_ready_for(self, x: object) -> bool:
+        """Whether ``run`` would no longer read the layers' weights."""
+        return isinstance(x, Tensor) and x.ndim in self.prepared.networks
+
     def _prepare(self, shape: tuple[int, ...]) -> Call | None:
         """Two threads may both do this. They make the same thing."""
         try:

@@ -37,10 +37,15 @@ class NonZeros:
         return flat.index_copy_(0, self.positions.long(), self.values).view(shape)
 
 
+def is_thin(size: int, non_zeros: float) -> bool:
+    """Whether the zeros alone would make a weight faster."""
+    return non_zeros <= _DENSEST * size
+
+
 def may_pay(shape: tuple[int, ...], non_zeros: float) -> bool:
     """Whether a weight could run faster sparse. Each shape of input then has the last word."""
     size = math.prod(shape)
-    worth = size <= _SMALL or non_zeros <= _DENSEST * size + _SPARE_TERMS * shape[0]
+    worth = size <= _SMALL or is_thin(size, non_zeros - _SPARE_TERMS * shape[0])
     return worth and 0 < size < 2**31
 
 

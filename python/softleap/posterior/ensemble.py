@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from softleap._support import memory
+from softleap.compression.examples import Example
 from softleap.data.batch import Inputs, Schema
 from softleap.data.columns import Rows, require_finite
 from softleap.data.fields import Fields
@@ -21,6 +23,7 @@ from softleap.model import models, probes
 from softleap.model.calls import Call, OutputKey, find_call, repeated
 from softleap.model.outputs import Group, Rebuild, flatten
 from softleap.posterior.assembly import Assembly
+from softleap.posterior.sparse_draws import SparseDraws, SparsePath
 from softleap.posterior.store import NOISE, DrawStore, draw_bytes
 
 # Running a draw overwrites the model's weights, so threads take turns.
@@ -28,6 +31,8 @@ _RUNNING = threading.RLock()
 # Draws run together under vmap while a group's activations stay in the cache.
 _GROUP_BYTES = 8 << 20
 _MIN_GROUP, _BEST_GROUP, _MIN_ROWS = 8, 32, 128
+
+Outputs = tuple[list[Tensor], Rebuild]  # each leaf with the draws in front
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,17 @@ class Ensemble:
         self._weight_bytes = draw_bytes(store.slots, store.dtype, zeros=0)
         self._can_vmap = True
         self._twin: nn.Module | None = None
+        self._sparse = SparsePath()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_twin": None}
+        return {**vars(self), "_twin": None, "_sparse": SparsePath()}
 
     def of(self, store: DrawStore) -> Ensemble:
         """The same model at other draws."""
         other = Ensemble(self.model, store, self.interface)
         other._calls, other._can_vmap, other._twin = self._calls, self._can_vmap, self._twin
+        if store.slots == self.store.slots:
+            other._sparse = self._sparse.sibling()
         return other
 
     @property
@@ -129,7 +137,8 @@ class Ensemble:
             call, row_bytes = self._call(schema.inputs_of(source.first(3)))
         rows = min(memory.chunk_rows(row_bytes, self.device), most_rows or len(source))
         few_rows = int((_GROUP_BYTES / _BEST_GROUP - self._weight_bytes) / row_bytes)
-        if self._can_vmap and self.store.capacity >= _BEST_GROUP and few_rows >= _MIN_ROWS:
+        may_group = self._can_vmap and not self._sparse.pays(self.model, self.store, row_bytes)
+        if may_group and self.store.capacity >= _BEST_GROUP and few_rows >= _MIN_ROWS:
             rows = min(rows, few_rows)  # narrow layers run faster on many draws than on many rows
         parts = source.parts(len(source) if whole else 1 if self.interface.takes_one_row else rows)
         for part, fields in zip(parts, source.read(parts), strict=True):
@@ -142,15 +151,33 @@ class Ensemble:
         """The block's outputs by chain and draw. Thinning keeps each chain's last draw."""
         length = self.store.capacity
         together = int(_GROUP_BYTES / (block.rows * block.row_bytes + self._weight_bytes))
+        sparse = self._sparse_draws(block)
+        run: Callable[[Call, Inputs], Outputs | None]
         for index in range(len(self.store.counts)):
             start = (length - 1) % every
             while start < length:
-                count = together if self._can_vmap and together >= _MIN_GROUP else 1
-                draws = slice(start, start + count * every, every)
-                group = self._run(block, {n: self.store.get(n, index, draws) for n in self.names})
-                if group is not None:
-                    start = draws.stop
+                if sparse:
+                    run = partial(_run_sparse, sparse, index, range(start, length, every))
+                else:
+                    count = together if self._can_vmap and together >= _MIN_GROUP else 1
+                    run = partial(
+                        self._run_dense, index, slice(start, start + count * every, every)
+                    )
+                if (group := self._run(block, run)) is not None:
+                    draws = slice(start, start := start + len(group.output) * every, every)
                     yield replace(group, noise=self._noise(index, draws, group))
+
+    def _sparse_draws(self, block: Block) -> SparseDraws | None:
+        if block.call.needs_grad or not self._sparse.pays(self.model, self.store, block.row_bytes):
+            return None
+
+        def example() -> Example:
+            rows = 1 if self.interface.takes_one_row else 2
+            args, kwargs = block.call.schema.arrange(repeated(block.inputs, rows))
+            return Example(tuple(args), dict(kwargs))
+
+        with _RUNNING:
+            return self._sparse.draws(self.model, self.store, example)
 
     def _noise(self, chain: int, draws: slice, group: Group) -> Tensor | None:
         if NOISE not in self.store.slots:
@@ -158,14 +185,13 @@ class Ensemble:
         noise = self.store.get(NOISE, chain, draws).to(self.device)
         return noise.reshape(len(noise), *[1] * (group.output.ndim - 2), -1)
 
-    def _run(self, block: Block, weights: dict[str, Tensor]) -> Group | None:
+    def _run(self, block: Block, run: Callable[[Call, Inputs], Outputs | None]) -> Group | None:
         """None if the model turns out not to work under vmap."""
         # A model that ends in squeeze() would drop the dimension of a single row.
         doubles = block.rows == 1 and not self.interface.takes_one_row
         inputs = repeated(block.inputs, 2) if doubles else block.inputs
-        run = self._run_one if len(weights[self.names[0]]) == 1 else self._run_together
         with _RUNNING, self._plain_arithmetic():
-            found = run(block.call, inputs, weights)
+            found = run(block.call, inputs)
         if found is None:
             return None
         (leaves, rebuild), by_row = found, block.call.by_row
@@ -179,9 +205,12 @@ class Ensemble:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
-    def _run_one(
-        self, call: Call, inputs: Inputs, weights: dict[str, Tensor]
-    ) -> tuple[list[Tensor], Rebuild]:
+    def _run_dense(self, chain: int, draws: slice, call: Call, inputs: Inputs) -> Outputs | None:
+        weights = {name: self.store.get(name, chain, draws) for name in self.names}
+        run = self._run_one if len(weights[self.names[0]]) == 1 else self._run_together
+        return run(call, inputs, weights)
+
+    def _run_one(self, call: Call, inputs: Inputs, weights: dict[str, Tensor]) -> Outputs:
         for name, value in weights.items():
             self._live[name].copy_(value[0])
         leaves, rebuild = flatten(call(self.model, inputs))
@@ -190,7 +219,7 @@ class Ensemble:
 
     def _run_together(
         self, call: Call, inputs: Inputs, weights: dict[str, Tensor]
-    ) -> tuple[list[Tensor], Rebuild] | None:
+    ) -> Outputs | None:
         # What a pass under vmap leaves in a module can be neither used nor copied.
         twin = self._twin = self._twin or models.private_copy(self.model, self._live.values())
         rebuilds = []
@@ -208,3 +237,16 @@ class Ensemble:
             self._can_vmap = False
             return None
         return leaves, rebuilds[0]
+
+
+def _run_sparse(
+    sparse: SparseDraws, chain: int, draws: range, call: Call, inputs: Inputs
+) -> Outputs:
+    """As many of the draws as have outputs that stay in the cache."""
+    by_draw: list[list[Tensor]] = []
+    for index in draws:
+        leaves, rebuild = flatten(call(partial(sparse.run, chain, index), inputs))
+        by_draw.append([leaf.clone() for leaf in leaves])  # as in _run_one
+        if len(by_draw) * sum(leaf.nbytes for leaf in leaves) >= _GROUP_BYTES // _MIN_GROUP:
+            break
+    return [torch.stack(leaf) for leaf in zip(*by_draw, strict=True)], rebuild

@@ -168,6 +168,17 @@ class DrawStore:
         rows = self._columns[name].get(chain, slice(*draws.indices(self.counts[chain])))
         return torch.from_numpy(rows.reshape(len(rows), *self.slots[name].shape))
 
+    def non_zeros(self, name: str, chain: int, index: int) -> tuple[Tensor, Tensor]:
+        """One draw's flat positions and values. A sparse one is not expanded."""
+        column = self._columns[name]
+        if isinstance(column, _Sparse):
+            present = np.unpackbits(column.masks.values[chain, index], count=column.size)
+            positions, values = np.flatnonzero(present.view(bool)), column.values[chain][index]
+        else:
+            positions = np.flatnonzero(column.values[chain, index])
+            values = column.values[chain, index, positions]
+        return torch.from_numpy(positions), torch.from_numpy(values)
+
     def draw(self, chain: int, index: int) -> dict[str, Tensor]:
         return {name: self.get(name, chain, slice(index, index + 1))[0] for name in self.slots}
 
