@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import copy
 import statistics
+import tempfile
 import textwrap
 import timeit
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from softleap import NSHMC, IHLAdam, fit
+from softleap import NSHMC, IHLAdam, compress, fit
 from softleap.model.likelihoods.classes import classification_metrics
 from softleap.posterior.diagnostics import SamplingWarning
 
@@ -64,6 +66,19 @@ def report(name: str, metrics: dict[str, float]) -> None:
     print(f"  {name:<34}accuracy {metrics['accuracy']:.1%}   NLL {metrics['nll']:.3f}", flush=True)
 
 
+def report_speed(
+    name: str, ours: Callable[[], object], theirs: Callable[[], object], repeat: int
+) -> None:
+    fast, slow = (
+        1e6 * statistics.median(timeit.repeat(call, number=1, repeat=repeat))
+        for call in (ours, theirs)
+    )
+    print(
+        f"  {name:<34}{slow / fast:.1f}x faster   ({fast:,.0f} us against {slow:,.0f} us)",
+        flush=True,
+    )
+
+
 def compare_methods(train: Split, test: Split, epochs: int, draws: int) -> None:
     print("1. Train and sample a 64-16-10 network; scores are on held-out images", flush=True)
     model = network(16)
@@ -105,15 +120,10 @@ def compare_speeds(data: Split) -> None:
         "ns-HMC transition, with gradients": sampler_transition,
     }
     for name, make in cases.items():
-        native, reference = (
-            1e6 * statistics.median(timeit.repeat(make(backend, data), number=1, repeat=30))
-            for backend in ("native", "reference")
-        )
-        times = f"{native:,.0f} us against {reference:,.0f} us"
-        print(f"  {name:<34}{reference / native:.1f}x   ({times})", flush=True)
+        report_speed(name, make("native", data), make("reference", data), repeat=30)
 
 
-def sparsify(train: Split, test: Split, epochs: int) -> None:
+def sparsify(train: Split, test: Split, epochs: int) -> nn.Module:
     print(f"\n3. A 64-256-10 network with {SPARSITY:.0%} of its weights exactly zero", flush=True)
     model = network(256)
     dense = trained(model, train, epochs)
@@ -125,6 +135,23 @@ def sparsify(train: Split, test: Split, epochs: int) -> None:
     report("sparse posterior (approximate)", posterior.evaluate(test))
     posterior.plot(test, path=PLOT)
     print(f"  Saved traces, zeros per layer and a reliability diagram to {PLOT.resolve()}")
+    return sparse
+
+
+@torch.no_grad()
+def compare_compressed(sparse: nn.Module, test: Split) -> None:
+    from safetensors.torch import save
+
+    print("\n4. The same network after softleap.compress, against PyTorch")
+    images = test[0]
+    fast = compress(sparse, images)
+    report("compressed", score(fast, test))
+    for name, x in (("one image", images[:1]), (f"{len(images)} images", images)):
+        report_speed(name, partial(fast, x), partial(sparse, x), repeat=200)
+    with tempfile.TemporaryDirectory() as folder:
+        fast.save(path := Path(folder, "fast.safetensors"))
+        small, dense = path.stat().st_size, len(save(sparse.state_dict()))
+    print(f"  {'file':<34}{dense / small:.1f}x smaller   ({small:,} bytes against {dense:,})")
 
 
 def main(epochs: int = 40, draws: int = 100) -> None:
@@ -132,4 +159,4 @@ def main(epochs: int = 40, draws: int = 100) -> None:
     train, test = digits()
     compare_methods(train, test, epochs, draws)
     compare_speeds(train)
-    sparsify(train, test, epochs)
+    compare_compressed(sparsify(train, test, epochs), test)
