@@ -1,0 +1,1 @@
+"""`softleap.compress` beside dense runtimes, and beside other ways to a faster network."""
