@@ -50,10 +50,10 @@ double dense_cycles(const std::vector<Layer>& layers, const std::vector<Shape>& 
     const double values =
         count * static_cast<double>(shapes[layer.input].size() + shapes[i + 1].size());
     const bool image = layer.kind != Kind::kLinear && layer.kind != Kind::kCopy;
-    // The call; multiplying; reading the weights; and moving the activations.
-    cycles += (image ? 30e3 : 6e3) +
-              weights * (0.6 * places / lanes + (weights > 250e3 ? 0.4 : 0.15)) +
-              values * (image ? 0.5 : 0.1);
+    // A matrix product first packs the weights. One example only reads them, from some cache.
+    const double per_weight = places > 1 || weights > 1e6 ? 0.5 : 0.25;
+    const double call = image ? 40e3 : 12e3;
+    cycles += call + weights * (0.6 * places / lanes + per_weight) + values * (image ? 0.5 : 0.1);
   }
   return cycles;
 }

@@ -200,6 +200,15 @@ def test_hooks_still_run(hooked):
     torch.testing.assert_close(fast(x), -network(x))
 
 
+def test_a_class_with_its_own_call_keeps_it():
+    class Scaled(nn.Sequential):
+        def __call__(self, x):
+            return super().__call__(x) * len(x)
+
+    network, x = Scaled(nn.Linear(4, 4), nn.ReLU()), torch.randn(3, 4)
+    torch.testing.assert_close(sl.compress(network, x[:1])(x), network(x))
+
+
 def test_a_module_that_sparse_layers_would_change_stays_in_pytorch():
     network = Written(lambda m, x: m.conv(x) + (type(m.conv) is nn.Conv2d))
     x = torch.randn(2, 3, 4, 4)

@@ -98,8 +98,13 @@ def forward_pre_hooks(module: nn.Module) -> Iterator[Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether any hook runs before or after the module's own ``forward``."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Whether any hook runs before or after the module's own ``forward``, or its backward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def is_recording() -> bool:

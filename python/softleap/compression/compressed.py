@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from softleap.compression.frozen import WEIGHTED
 from softleap.compression.fusing import fused_in, whole_runner
 from softleap.compression.runner import Runner
 from softleap.compression.sparse_layers import NonZeros, SparseLayer
+from softleap.layers.tracing import is_wrapped
 
 
 class Compressed(nn.Module):
@@ -27,16 +29,18 @@ class Compressed(nn.Module):
         self.register_load_state_dict_post_hook(_forget)  # type: ignore[no-untyped-call]
 
     @cached_property
-    def _whole(self) -> Runner | None:
-        return whole_runner(self.module)
+    def _shortcuts(self) -> tuple[Runner | None, Callable[..., Any]]:
+        module = self.module
+        return whole_runner(module), module if is_wrapped(module) else module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.training or has_hooks(self):
+            return super().__call__(*args, **kwargs)
         # A small network takes less time than two of torch's module calls do.
-        if len(args) == 1 and not (kwargs or self.training or has_hooks(self)):
-            whole = self._whole
-            if whole is not None and (output := whole.run(args[0])) is not None:
-                return output
-        return super().__call__(*args, **kwargs)
+        whole, forward = self._shortcuts
+        if whole and len(args) == 1 and not kwargs and (output := whole.run(args[0])) is not None:
+            return output
+        return forward(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.training:
@@ -57,7 +61,7 @@ class Compressed(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name != "_whole"}
+        return {name: value for name, value in state.items() if name != "_shortcuts"}
 
     def __repr__(self) -> str:
         rows = [("layer", "weight", "zeros", "bytes", "kernel")]
@@ -85,7 +89,7 @@ def _describe(layer: Any) -> tuple[str, str, str, str]:
 
 
 def _forget(compressed: Compressed, _: object) -> None:
-    vars(compressed).pop("_whole", None)
+    vars(compressed).pop("_shortcuts", None)
     for fused in fused_in(compressed).values():
         fused.forget()
     for part in compressed.modules():

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, is_grad_enabled, nn
 
-from softleap._support.torch_private import has_hooks
 from softleap.compression.runner import Runner
 from softleap.compression.runs import Run, compiled, replace_runs
 from softleap.compression.sparse_layers import SparseLayer
-from softleap.layers.tracing import trace
+from softleap.layers.tracing import is_wrapped, trace
 
 
 class _Traced(NamedTuple):
@@ -97,7 +96,7 @@ def fused_in(module: nn.Module) -> dict[str, Fused]:
 def whole_runner(module: nn.Module) -> Runner | None:
     """The runner that does all that calling the module does, if there is one."""
     fused = vars(module).get("forward")
-    return fused.whole if isinstance(fused, Fused) and not has_hooks(module) else None
+    return fused.whole if isinstance(fused, Fused) and not is_wrapped(module) else None
 
 
 def runners_in(module: nn.Module) -> list[Runner]:

@@ -22,13 +22,14 @@ _TRACING = threading.RLock()
 IN_PLACE_OPERATORS = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether calling it may do more than call its ``forward``."""
+    return has_hooks(module) or type(module).__call__ is not nn.Module.__call__
+
+
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it may do more than its class's ``forward``."""
-    return (
-        has_hooks(module)
-        or "forward" in vars(module)
-        or type(module).__call__ is not nn.Module.__call__
-    )
+    return is_wrapped(module) or "forward" in vars(module)
 
 
 class _Proxy(fx.Proxy):
