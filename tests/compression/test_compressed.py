@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import softleap as sl
 from sparse_cases import thin_out
@@ -61,6 +62,7 @@ def test_tools_that_record_or_map_the_call(network, fast, x):
     other = torch.randn_like(x)
     torch.testing.assert_close(torch.jit.trace(fast, x)(other), network(other))
     torch.testing.assert_close(torch.vmap(fast)(other[None])[0], network(other))
+    torch.testing.assert_close(make_fx(fast)(x)(other), network(other))
     with torch.inference_mode():
         torch.testing.assert_close(sl.compress(network, x)(other), network(other))
 

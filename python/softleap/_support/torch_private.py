@@ -108,8 +108,17 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_recording() -> bool:
-    """Whether TorchScript's tracer or forward-mode autograd follows the operations on tensors."""
-    return forward_ad._current_level >= 0 or torch._C._is_tracing()
+    """Whether a tracer or forward-mode autograd follows the operations on tensors."""
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What ``torch.compile`` was given, if it made this module."""
+    return getattr(module, "_orig_mod", module)
 
 
 def raw_cuda_stream(device_index: int) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from softleap._support.torch_private import forward_pre_hooks
+from softleap._support.torch_private import forward_pre_hooks, uncompiled
 from softleap.model.models import private_copy
 
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d)
@@ -24,7 +24,7 @@ def frozen_copy(module: nn.Module) -> nn.Module:
                 f"the sparse kernels take float32 on the CPU, but {name} is {p.dtype} on "
                 f"{p.device}: pass module.float().cpu()"
             )
-    copy = private_copy(module)
+    copy = private_copy(uncompiled(module))
     with torch.inference_mode(False):
         for part in list(copy.modules()):
             _remove_masks(part)
