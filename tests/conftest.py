@@ -26,6 +26,12 @@ def isa(request):
     _native.select_isa(before)
 
 
+@pytest.fixture(autouse=True)
+def same_start():
+    """No test's random numbers depend on which tests ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def ctrl_c():
     """Calling it presses Ctrl-C, even in a background job, whose shell has that ignored."""

@@ -8,8 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from known_draws import jittered_posterior
-from softleap import load
+from softleap import fit, load
 from softleap._support import files
+
+pytestmark = pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
 
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
@@ -123,3 +125,68 @@ def test_saving_again_keeps_the_permissions(saved):
     mode = saved.stat().st_mode
     load(saved, network()).save(saved)
     assert saved.stat().st_mode == mode
+
+
+def test_a_mount_without_permissions_keeps_the_file(saved, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError("operation not permitted")
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    load(saved, network()).save(saved.with_name("again"))
+    assert load(saved.with_name("again"), network()).summary().draws == 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_the_file_and_its_folder_reach_the_disk_and_nothing_stays_mapped(saved, monkeypatch):
+    post, synced = load(saved, network()), []
+    assert str(saved) not in Path("/proc/self/maps").read_text()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    post.save(saved)
+    assert synced == [saved.stat().st_ino, saved.parent.stat().st_ino]
+
+
+@pytest.mark.parametrize("place", [0.1, 0.7, 0.99])
+def test_any_changed_byte_is_noticed(saved, place):
+    content = bytearray(saved.read_bytes())
+    content[int(place * len(content))] ^= 1
+    saved.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        load(saved, network())
+
+
+def test_the_file_of_a_close_fit_holds_no_training_target(tmp_path):
+    y = 100 + X[4:, 0]  # the file's made-up inputs happen to be the first rows
+    post = fit(nn.Linear(4, 1), (X[4:], y), "gaussian", 1e-4, draws=20, seed=0, progress=False)
+    post.save(tmp_path / "p")
+    stored = torch.cat(
+        [t.flatten().double() for t in safetensors.torch.load_file(tmp_path / "p").values()]
+    )
+    near = ((stored[:, None] - y).abs() < 1e-3).any(0)
+    assert near.sum() <= 1  # the bias may be near one
+    assert load(tmp_path / "p", nn.Linear(4, 1)).summary().rhat == pytest.approx(
+        post.summary().rhat, rel=1e-3
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(4, 4, dtype=torch.complex64).conj(),
+        lambda: torch.randn(4, 4).relu().to_sparse(),
+        lambda: torch.randn(4, 4).relu().to_sparse_csr(),
+    ],
+)
+def test_complex_and_sparse_buffers_make_the_round_trip(tmp_path, make):
+    class Mixing(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("mix", make())
+
+        def forward(self, x):
+            return super().forward((self.mix @ x.T.to(self.mix.dtype)).T.abs())
+
+    post = fit(Mixing(), (X, Y), "categorical", epochs=2, checkpoint=tmp_path / "c", progress=False)
+    post.save(tmp_path / "p")
+    for name in "pc":
+        assert_close(load(tmp_path / name, Mixing()).predict(X).mean, post.predict(X).mean)

@@ -47,6 +47,7 @@ class Footprint(TorchFunctionMode):
         return result
 
 
+@torch.inference_mode(False)  # the model may use autograd on its inputs
 def watch(module: nn.Module, call: Call, inputs: Inputs) -> Footprint:
     given = tuple(x.clone() for x in inputs)
     footprint = Footprint(given[0], sum(x.nbytes for x in inputs))

@@ -39,7 +39,8 @@ class Convergence:
 
 def _varying(predictions: Tensor) -> Tensor:
     """``(values, chains, draws)``, without values that no draw changes."""
-    values = predictions.double().permute(2, 0, 1)
+    offsets = predictions - predictions[:1, :1]  # as a file holds them, to round alike
+    values = offsets.double().permute(2, 0, 1)
     low, high = values.flatten(1).aminmax(dim=1)
     return values[(high > low) & (high - low).isfinite()]
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from softleap.model import models
 from softleap.model.calls import part_of
 from softleap.model.likelihoods.base import Likelihood
-from softleap.model.outputs import Group, Rebuild, flatten
+from softleap.model.outputs import Group, flatten
 from softleap.posterior.ensemble import Ensemble
 
-_MOST_UNROLLED = 16  # more draws run as one batch, or an exported graph would repeat for each
+_MOST_UNROLLED = 16  # more draws run as one batch, or in an exported graph as a loop
 
 
 class Pooled(nn.Module):
@@ -38,20 +38,28 @@ class Pooled(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         stacked = [getattr(self, f"draws_{place}") for place in range(len(self._names))]
-        rebuilds: list[Rebuild] = []
+        count = len(stacked[0])
 
-        def run(*draw: Tensor) -> list[Tensor]:
+        def predicted(*draw: Tensor) -> Group:
             model = models.bound(self.model, dict(zip(self._names, draw, strict=True)))
             leaves, rebuild = flatten(part_of(model(*args, **kwargs), self._output))
-            rebuilds.append(rebuild)
-            return leaves
+            return self._likelihood.expected(Group([t[None] for t in leaves], rebuild=rebuild))
 
-        leaves = None
-        if len(stacked[0]) > _MOST_UNROLLED:
+        def added(place: Tensor, *totals: Tensor) -> tuple[Tensor, ...]:
+            draw = (each.index_select(0, place.reshape(1))[0] for each in stacked)
+            return place + 1, *map(torch.add, totals, predicted(*draw).leaves)
+
+        first = predicted(*(each[0] for each in stacked))
+        if count > _MOST_UNROLLED and not torch.compiler.is_exporting():
             with suppress(RuntimeError, ValueError):  # a real fault recurs in the plain loop
-                leaves = torch.vmap(run)(*stacked)
-        if leaves is None:
-            outputs = [run(*(each[draw] for each in stacked)) for draw in range(len(stacked[0]))]
-            leaves = [torch.stack(parts) for parts in zip(*outputs, strict=True)]
-        group = self._likelihood.expected(Group(leaves, rebuild=rebuilds[-1]))
-        return group.rebuild([leaf.mean(0) for leaf in group.leaves])
+                leaves = torch.vmap(lambda *draw: predicted(*draw).leaves)(*stacked)
+                return first.rebuild([leaf.mean(0)[0] for leaf in leaves])
+        state = (stacked[0].new_ones((), dtype=torch.long), *first.leaves)
+        if (
+            count > _MOST_UNROLLED and torch.compiler.is_exporting()
+        ):  # vmap would fix the batch size
+            state = torch.while_loop(lambda place, *_: place < count, added, state)
+        else:
+            for _ in range(1, count):
+                state = added(*state)
+        return first.rebuild([total[0] / count for total in state[1:]])
