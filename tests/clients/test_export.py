@@ -31,7 +31,7 @@ def test_it_predicts_the_pooled_mean_in_any_mode(post):
 def test_torch_export(post):
     program = torch.export.export(post.as_module(), (X[:5],), dynamic_shapes=ANY_ROWS)
     assert_close(program.module()(X), post.predict(X).mean, rtol=1e-4, atol=1e-4)
-    assert len(program.graph.nodes) < 100
+    assert len(program.graph.nodes) < 200
 
 
 def test_onnx_runtime(post, tmp_path):

@@ -71,6 +71,19 @@ def test_a_finished_checkpoint_gives_its_whole_result(fit, tmp_path):
     assert_whole(fit.run(checkpoint=path, seed=None), fit)
 
 
+@pytest.mark.parametrize("fit", MINIBATCH, ids=name_of)
+def test_a_checkpoint_refuses_other_data_and_opens_by_load_once_it_has_gone_on(fit, tmp_path):
+    path = shutil.copy(FOLDER / f"{fit.name}.step{STOPS[fit.name][-1]}.checkpoint", tmp_path)
+    x, y = fit.data()
+    with pytest.raises(ValueError, match="another fit"):
+        sl.fit(fit.model(), (x, y.flip(0)), fit.likelihood, checkpoint=path, **fit.options)
+    with pytest.raises(ValueError, match="Repeat its call of fit"):
+        sl.load(path, fit.model())
+    part = fit.run(checkpoint=path, callback=sl.Progress.stop)
+    assert_close(sl.load(path, fit.model()).predict(x).mean, part.predict(x).mean)
+    assert fit.run(checkpoint=path).summary().ending is None
+
+
 @pytest.mark.parametrize(("fit", "step"), UNFINISHED, ids=name_of)
 def test_an_unfinished_checkpoint_goes_on_from_its_weights_state_and_draws(fit, step, tmp_path):
     path = shutil.copy(FOLDER / f"{fit.name}.step{step}.checkpoint", tmp_path)

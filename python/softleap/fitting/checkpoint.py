@@ -89,36 +89,56 @@ class Checkpoint:
         }
         self._patience, self._start = options.patience, identity.start_of(problem)
         self._due = time.monotonic()
-        self._has_warned = False
+        self._has_warned = self._is_untried = False
         self.curve: dict[str, list[float]] = {}
 
     def resume(self, make: Callable[[State | None], Sampler]) -> Sampler:
         """The sampler, from the file if there is one. Another job's is refused, and left alone."""
         if (stored := self._stored) is None:
             return make(None)
-        tensors, header = stored.tensors, stored.header
         with files.parsing(self._path):
             differences = self._differences(stored)
         self._refuse(differences)
-        state = State(section(tensors, "sampler"), header["sampler"])
-        if header["shares_draws"]:
-            state.tensors.update(under("store", section(tensors, "result/draws")))
         try:
             with files.parsing(self._path):
-                sampler, self.curve = make(state), header["curve"]
+                sampler, is_same = self._restored(stored, make)
         except ValueError as error:
             if isinstance(error.__cause__, CannotContinueError):
                 self._refuse([str(error.__cause__)])
             raise
-        if "behaviour" in header:
-            found = identity.behaviour(self._problem, sampler.latest())
-            is_same = identity.behave_alike(header["behaviour"], found)
-        else:
-            is_same = version1.fits_as_it_did(self._problem, *state.plain["chains"].values())
         self._refuse(["its model or likelihood computed something else"] * (not is_same))
-        self._start = section(tensors, "start") or self._start
+        self._start = section(stored.tensors, "start") or self._start
         self._due += INTERVAL_SECONDS
+        self._is_untried = True
         return sampler
+
+    def _restored(self, stored: Stored, make: Callable[[State], Sampler]) -> tuple[Sampler, bool]:
+        """The sampler, and whether its model and likelihood compute what they did."""
+        tensors, header = stored.tensors, stored.header
+        state = State(section(tensors, "sampler"), header["sampler"])
+        if header["shares_draws"]:
+            state.tensors.update(under("store", section(tensors, "result/draws")))
+        sampler = make(state)
+        self.curve = {name: list(map(float, line)) for name, line in header["curve"].items()}
+        if not 0 <= sampler.step <= sampler.steps:
+            raise ValueError(f"it is at step {sampler.step} of {sampler.steps}")
+        if "behaviour" not in header:
+            return sampler, version1.fits_as_it_did(self._problem, state.plain)
+        found = identity.behaviour(self._problem, sampler.latest())
+        return sampler, identity.behave_alike(header["behaviour"], found)
+
+    def advance(self, sampler: Sampler) -> None:
+        """Some of a stored state is first read by the sampler's next step."""
+        try:
+            sampler.advance()
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+            if not self._is_untried:
+                raise
+            raise ValueError(
+                f"the first step from the checkpoint {self._path} failed, so it may be damaged: "
+                f"{error!r}"
+            ) from error
+        self._is_untried = False
 
     def ended_early(self) -> Packed | None:
         """The stored result, if patience ended this very job. It lets go of the file's contents."""

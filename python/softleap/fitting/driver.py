@@ -69,7 +69,10 @@ class Driver:
     def _advance(self, bar: Any) -> bool:
         """Returns whether to go on."""
         sampler, before = self._sampler, self._sampler.step
-        sampler.advance()
+        if self._checkpoint:
+            self._checkpoint.advance(sampler)
+        else:
+            sampler.advance()
         goes_on = not sampler.at_milestone or self._look()
         if not bar.disable:
             held_out = (f"held-out {k}={self._scores[k]:.3f}" for k in _SHOWN if k in self._scores)

@@ -64,11 +64,13 @@ def differences(problem: Problem, tensors: dict[str, Tensor]) -> list[str]:
 
 
 @torch.no_grad()
-def fits_as_it_did(problem: Problem, chain: dict[str, Any]) -> bool:
+def fits_as_it_did(problem: Problem, state: dict[str, Any]) -> bool:
     """Whether the stored weights, which the model now has, fit these data about as well as they
     fitted their own in the last steps."""
-    sample, noise = problem.sample, problem.noise
+    (chain,), sample, noise = state["chains"].values(), problem.sample, problem.noise
     weights = noise.term_weights(np.array(chain["sigma"] or noise.start))
     terms = sum(problem.terms(batch).double().cpu().numpy() for batch in sample.chunks())
-    misfit = abs(float((terms * weights).sum())) / sample.size
-    return bool(misfit < 1.5 * chain["misfit"] + 0.05)
+    misfit, stored = float((terms * weights).sum()) / sample.size, chain["misfit"]
+    # It was stored without its sign. Only a callable's can be negative, as its trace then is.
+    is_negative = noise.scale is None and state["traces"][state["live"]][-1] < 0
+    return bool(misfit < (-0.5 if is_negative else 1.5) * stored + 0.05)

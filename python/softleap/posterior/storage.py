@@ -117,6 +117,8 @@ def unpack(packed: Packed, path: FilePath, model: nn.Module, function: Loss | No
         )
         inputs = [check[f"input/{place}"] for place in range(len(check) - 1)]
         expected = check["output"] if check else None
+        if inputs and [list(x.shape[1:]) for x in inputs] != record.input_shapes:
+            raise ValueError("its parts disagree about the shapes of the inputs")
         fixed, frozen = files.restored(section(tensors, "fixed")), header.get("frozen", {})
         shapes = {name: slot.shape for name, slot in slots.items() if name != NOISE}
         _require_consistent(record, store, monitors, [means, pruned or means], shapes)
