@@ -14,7 +14,7 @@ include(cmake/kernels.cmake)
 
 pybind11_add_module(_native NO_EXTRAS
   csrc/module.cpp csrc/table/flat.cpp csrc/table/table.cpp csrc/table/tensor.cpp
-  csrc/cuda/plan.cpp csrc/sparse/bindings.cpp)
+  csrc/cuda/plan.cpp csrc/sparse/bindings.cpp csrc/network/bindings.cpp)
 target_link_libraries(_native PRIVATE softleap_cpu)
 install(TARGETS _native LIBRARY DESTINATION softleap)
 # NVRTC compiles the GPU kernels from these, on the user's machine.

@@ -48,6 +48,8 @@ endif()
 
 function(add_isa name arch bits gnu_flags msvc_flags)
   add_library(softleap_${name} OBJECT "${csrc}/cpu/kernels.cpp" "${csrc}/sparse/kernels.cpp")
+  target_sources(softleap_${name} PRIVATE "${csrc}/network/passes.cpp")
+  target_compile_definitions(softleap_${name} PRIVATE SOFTLEAP_PASSES=${name}_passes)
   target_link_libraries(softleap_${name} PRIVATE softleap_options)
   target_compile_definitions(softleap_${name} PRIVATE
     "SOFTLEAP_ARCH=${arch}" SOFTLEAP_VECTOR_BITS=${bits} SOFTLEAP_KERNELS=${name}_kernels)

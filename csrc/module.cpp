@@ -8,6 +8,7 @@
 #include "cpu/dispatch.hpp"
 #include "cpu/driver.hpp"
 #include "cuda/plan.hpp"
+#include "network/bindings.hpp"
 #include "sparse/bindings.hpp"
 #include "table/flat.hpp"
 #include "table/keys.hpp"
@@ -123,6 +124,7 @@ PYBIND11_MODULE(_native, module) {
       .def("launches", &GpuPlan::launches)
       .def("most_tiles", &GpuPlan::most_tiles)
       .def("commit", &GpuPlan::commit);
+  network::bind(module);
   module.attr("GPU_THREADS") = kThreads;
   module.def("signatures", signatures);
   module.def("available_isas", available_isas);

@@ -78,6 +78,19 @@ void run_table(const Kernel& kernel, const std::vector<Segment>& table, int thre
   }
 }
 
+void run_tasks(int count, int threads, const std::function<void(int)>& task) {
+  const auto run = [&](int index) {
+    const FlushDenormals flush;
+    task(index);
+  };
+  if (usable_threads(threads) == 1) {
+    for (int index = 0; index < count; ++index) run(index);
+    return;
+  }
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
+  for (int index = 0; index < count; ++index) run(index);
+}
+
 int openmp_version() {
 #ifdef _OPENMP
   return _OPENMP;

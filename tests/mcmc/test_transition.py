@@ -12,7 +12,7 @@ import softleap as sl
 from oracles import assert_means_agree, quadrature
 from softleap.mcmc.geometry import Block, initial_state
 from softleap.mcmc.hyperparameters import draw_noise
-from softleap.mcmc.phase_space import Readout
+from softleap.mcmc.trajectory import Leap, Readout
 from softleap.mcmc.transition import Chains, Settings
 
 
@@ -144,9 +144,10 @@ def test_a_trajectory_is_reversible(name):
     chains = target.chains(PRIORS[name][0], warmup=30)
     draws_of(target, chains, 1)
     space, start = chains._space, target.weight.clone()
-    space.begin(chains.hyper, seed=0, step=99)
+    leap = Leap(seed=0, attempt=99, steps=15, step_size=chains.step_size / 2, temperature=1.0)
+    space.begin(chains.hyper, leap)
     for leg in ("out", "back"):
-        space.integrate(target.gradient(), target.gradient, 15, chains.step_size / 2, 1.0, 1.0)
+        space.integrate(target.gradient(), target.gradient, leap, 1.0)
         space.finish(target.gradient())
         assert torch.allclose(target.weight, start, atol=1e-8) == (leg == "back")
         space._momenta[0].neg_()

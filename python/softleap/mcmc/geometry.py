@@ -5,7 +5,7 @@ Everything here runs on the weights' device and never waits for it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,10 +27,17 @@ class Block:
     prior: Prior
     hyper_scale: float
     state: dict[str, Tensor]
+    rarity: float = 1.0  # an inferred inclusion has the prior Beta(1, rarity)
+    alike: tuple[int, ...] = ()  # dimensions along which elements trade roles, as hidden units do
 
 
 def initial_state(weight: Tensor) -> dict[str, Tensor]:
     return {key: torch.full_like(weight, float(key == "inv_mass")) for key in STATE_KEYS}
+
+
+def joined(tensors: Sequence[Tensor], chains: int) -> Tensor:
+    """A copy, with a row for each chain."""
+    return torch.cat([tensor.reshape(chains, -1) for tensor in tensors], 1)
 
 
 def _by_chain(values: Tensor, like: Tensor) -> Tensor:
@@ -108,21 +115,35 @@ def guess_mass(
     forget(blocks)
 
 
+def _shared(squares: Tensor, block: Block) -> Tensor:
+    """A unit that is idle now may be busy later, and would diverge on the light mass that it has
+    shown. So elements that are alike get one value, in which the large ones count most.
+    """
+    if not block.alike:
+        return squares
+    total = squares.sum(block.alike, keepdim=True).clamp_min(torch.finfo(squares.dtype).tiny)
+    return (squares * (squares / total)).sum(block.alike, keepdim=True).expand_as(squares).clone()
+
+
 @torch.no_grad()
-def estimate_mass(blocks: Sequence[Block], grad_scale: float, information: Array) -> None:
+def estimate_mass(
+    blocks: Sequence[Block], grad_scale: float, information: Array, curvatures: Mapping[int, Tensor]
+) -> None:
     """Set the inverse mass to ``sqrt(variance of the weight / variance of its force)``.
 
     That is the geometric mean of the marginal and the conditional variance. Unlike the marginal
     alone, it is near right after a few draws that have covered only a part of the posterior.
     """
-    for block, prior in zip(blocks, information, strict=True):
+    for row, (block, prior) in enumerate(zip(blocks, information, strict=True)):
         state = block.state
-        variance, grad_variance = state["variance"], state["grad_variance"]
+        variance, grad_variance = (_shared(state[k], block) for k in ("variance", "grad_variance"))
         moved = (variance > 0) | (grad_variance > 0)
         stiffness = grad_scale**2 * grad_variance + _like_weight(prior, block)
         if isinstance(block.prior, SpikeSlab):
             # A weight that rests at zero shows no spread, but must meet the slab at its width.
-            stiffness += (grad_scale * state["grad_mean"]).square()
+            stiffness += _shared((grad_scale * state["grad_mean"]).square(), block)
+            if row in curvatures:
+                stiffness = grad_scale * curvatures[row] + _like_weight(prior, block)
             floor = 1 / stiffness
         else:
             floor = (torch.finfo(variance.dtype).eps * block.weight).square()

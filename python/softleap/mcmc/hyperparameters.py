@@ -1,8 +1,8 @@
 """Gibbs steps for the hyperparameters that a prior leaves as ``None``.
 
 Each tensor has its own: ``scale ~ InvGamma(2, hyper_scale)`` (for ``Normal``, ``scale**2 ~
-InvGamma(2, hyper_scale**2)``) and ``inclusion ~ Beta(1, 1)``. The conditionals depend on the
-weights only through the sums of the ``ENERGY`` kernel, and broadcast over NumPy arrays.
+InvGamma(2, hyper_scale**2)``) and ``inclusion ~ Beta(1, rarity)``. The conditionals depend on
+the weights only through the sums of the ``ENERGY`` kernel, and broadcast over NumPy arrays.
 A temperature divides the energy of the weights, not the hyperpriors or normalising constants.
 """
 
@@ -58,6 +58,7 @@ class Hyperparameters:
         sizes: Sequence[int],
         hyper_scales: Sequence[float],
         chains: int = 1,
+        rarities: Sequence[float] = (1.0,),
     ) -> None:
         def column(values: Sequence[float]) -> Array:
             return np.repeat(np.array(values, dtype=np.float64).reshape(-1, 1), chains, axis=1)
@@ -67,7 +68,9 @@ class Hyperparameters:
         self.infers_scale = column([scale is None for scale in scales]) > 0
         self.infers_inclusion = column([inclusion is None for inclusion in inclusions]) > 0
         self.scale = column([s or h for s, h in zip(scales, hyper_scales, strict=True)])
-        self.inclusion = column([inclusion or 0.5 for inclusion in inclusions])
+        self._rarity = column(rarities)
+        given = column([inclusion or 0.0 for inclusion in inclusions])
+        self.inclusion = np.where(self.infers_inclusion, 1 / (1 + self._rarity), given)
         self.shape = column([getattr(prior, "shape", 1.0) for prior in priors])
 
         self._flat, self._normal, self._sparse = (
@@ -112,7 +115,7 @@ class Hyperparameters:
             drawn = draw_inverse_gamma(rng, shape, rate) ** (1.0 / self._power)
             np.copyto(self.scale, drawn, where=self.infers_scale & np.isfinite(drawn))
         if self._any_inclusion:
-            drawn = rng.beta(1.0 + nonzero, 1.0 + self._sizes - nonzero)
+            drawn = rng.beta(1.0 + nonzero, self._rarity + self._sizes - nonzero)
             np.copyto(self.inclusion, drawn, where=self.infers_inclusion)
 
     def marginal_energy(self, statistic: Array, nonzero: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,8 +11,10 @@ from torch import Tensor
 
 from softleap._support.torch_private import foreach_add_
 from softleap.kernels import launch, rules
+from softleap.mcmc.dense_momentum import DenseMomentum
 from softleap.mcmc.geometry import Block
-from softleap.mcmc.hyperparameters import Array, Hyperparameters
+from softleap.mcmc.hyperparameters import Hyperparameters
+from softleap.mcmc.trajectory import Leap, Observer, Readout, Target
 from softleap.priors import Laplace, SpikeSlab
 
 _KICK, _DRIFT, _GRAD_SCALE, _GAMMA, _FORCE, _SCALE, _SHAPE, _THRESHOLD = range(8)
@@ -21,39 +22,15 @@ _NO_SETTINGS = np.empty(0)
 _KEEP = np.ones(1)
 
 
-class Readout:
-    """All that the host needs of a transition, in one buffer, so that it waits for a device once.
-
-    The ``device_`` tensors are written, and after ``fetch`` the NumPy arrays hold the same.
-    """
-
-    def __init__(self, tensors: int, chains: int, terms: int, device: torch.device) -> None:
-        shapes = (2, tensors, chains, 3), (2, chains, terms), (chains, terms), (2, chains)
-        sizes = [math.prod(shape) for shape in shapes]
-        self._device = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
-        self._host = self._device.cpu()
-
-        def parts(buffer: Tensor) -> list[Tensor]:
-            return list(map(Tensor.view, buffer.split(sizes), shapes))
-
-        sums, losses, self.device_repeat, widths = parts(self._device)
-        self.device_sums, self.device_terms = sums.unbind(), losses.unbind()  # before and after
-        self.device_deviation, self.device_crossing = widths
-        self.sums, self.terms, self.repeat, read = (t.numpy() for t in parts(self._host))
-        self.deviation, self.crossing = read
-        self.kinetic, self.statistic = self.sums[..., 0], self.sums[..., 1]
-
-    def fetch(self) -> None:
-        if self._host is not self._device:
-            self._host.copy_(self._device)
-
-
 class PhaseSpace:
-    """Scratch space, allocated once. Nothing in it outlives a transition."""
+    """The trajectory for any target on any device. Its scratch space is allocated once."""
+
+    coasts = True
 
     def __init__(
-        self, blocks: Sequence[Block], chains: int, backend: str, frozen: bool, readout: Readout
+        self, blocks: Sequence[Block], chains: int, terms: int, backend: str, frozen: bool
     ) -> None:
+        self.readout = readout = Readout(len(blocks), chains, terms, blocks[0].weight.device)
         self._blocks, self._frozen = blocks, frozen
         self._chains, self._backend = chains, backend
         self._describe = [block.name for block in blocks].__getitem__
@@ -75,13 +52,34 @@ class PhaseSpace:
         self._kick, self._drift = self._leap[..., _KICK], self._leap[..., _DRIFT]
         self._first_sums, self._last_sums = readout.device_sums
         self._kinetic = self._first_sums.new_zeros((*shape, 1))
+        self._dense: DenseMomentum | None = None
+        self._grad_scale = 1.0
 
-    def save(self) -> None:
+    def propose(
+        self, target: Target, hyper: Hyperparameters, leap: Leap, observe: Observer | None
+    ) -> None:
         self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), _KEEP, user_operands=1)
+        try:
+            terms, grads = target.evaluate()
+            self.readout.device_terms[0].copy_(terms)
+            if observe:
+                observe(grads)
+            self.begin(hyper, leap)
+            self.integrate(grads, target.gradient, leap, target.grad_scale)
+            terms, grads = target.evaluate()
+            self.readout.device_terms[1].copy_(terms)
+            self.finish(grads)
+        except BaseException:
+            self.settle([False] * self._chains)
+            raise
 
-    def restore(self, accepted: list[bool]) -> None:
-        self._decisions[..., 0] = accepted
-        self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), self._decisions)
+    def settle(self, accepted: list[bool]) -> None:
+        if not all(accepted):
+            self._decisions[..., 0] = accepted
+            self._launch(rules.KEEP_OR_RESTORE, (self._weights, self._saved), self._decisions)
+
+    def curvatures(self, target: Target) -> dict[int, Tensor]:
+        return {}
 
     @torch.no_grad()
     def set_anchor(self, grads: list[Tensor], grad_scale: float, hyper: Hyperparameters) -> None:
@@ -92,8 +90,9 @@ class PhaseSpace:
         self._launch(rules.SOFT_THRESHOLD, (self._anchors,), (laplace / hyper.scale)[..., None])
         foreach_add_(self._anchors, self._weights)
 
-    def begin(self, hyper: Hyperparameters, seed: int, step: int) -> None:
+    def begin(self, hyper: Hyperparameters, leap: Leap) -> None:
         """Draw momenta, and latents given the weights; sum the starting energy."""
+        seed, step = leap.seed, leap.attempt
         self._prior = hyper.kernel_settings
         self._leap[..., _FORCE:_THRESHOLD] = self._prior
         if self._frozen:
@@ -103,26 +102,34 @@ class PhaseSpace:
             pairs = [self._latents[row] for row in rows], [self._weights[row] for row in rows]
             thresholds = self._leap[..., _THRESHOLD].take(rows, axis=0)
             self._launch(rules.LIFT, pairs, thresholds, seed=seed, step=step, keys=rows)
-        columns = self._momenta, self._inv_mass
+        columns = self._momenta, self._inv_mass if leap.root is None else [None] * len(self._blocks)
         self._launch(
             rules.DRAW_MOMENTUM, columns, _NO_SETTINGS, seed=seed, step=step, sums=self._kinetic
         )
-        self._sum_energy(self._first_sums)
+        self._sum_energy(columns[1], self._first_sums)
+        self._dense = None
+        if leap.root is not None:
+            self._dense = DenseMomentum(self._momenta, self._inv_mass, leap.root, leap.step_size)
 
     def integrate(
         self,
         grads: list[Tensor],
         gradient: Callable[[], list[Tensor]],
-        steps: int,
-        step_size: Array,
+        leap: Leap,
         grad_scale: float,
-        temperature: float,
     ) -> None:
         """Leapfrog steps, but for the last half kick, whose gradient comes with the energy."""
-        kick = step_size / temperature
+        steps, step_size = leap.steps, leap.step_size
+        kick = step_size / leap.temperature
         self._leap[..., _GRAD_SCALE] = grad_scale
         # The widest smoothing of the prior's kink that a step can resolve; times the inverse mass.
         self._leap[..., _GAMMA] = kick * step_size / 2
+        if self._dense:
+            # The proximal step is for a diagonal mass. Here the rule gives only the prior's part
+            # of a kick, with its kink rounded over the distance of one step.
+            self._leap[..., _GAMMA] = step_size * self._leap[..., _SCALE]
+            self._leap[..., _GRAD_SCALE], self._grad_scale = 0.0, grad_scale
+            step_size = np.zeros(1)
         self._kick[...], self._drift[...] = kick / 2, step_size
         self._kick_and_drift(grads)
         self._kick[...] = kick
@@ -132,21 +139,30 @@ class PhaseSpace:
 
     def finish(self, grads: list[Tensor]) -> None:
         """The last half kick, and the energy that it leaves."""
-        self._kick_and_drift(grads)
-        self._sum_energy(self._last_sums)
+        self._kick_and_drift(grads, drifts=False)
+        masses: Sequence[Tensor | None] = self._inv_mass
+        if self._dense:
+            self._dense.write_back()
+            masses = [None] * len(masses)
+        self._sum_energy(masses, self._last_sums)
 
-    def _kick_and_drift(self, grads: list[Tensor]) -> None:
+    def _kick_and_drift(self, grads: list[Tensor], drifts: bool = True) -> None:
         # The inner loop: one call, and nothing built for it but this tuple.
+        masses = self._dense.speeds if self._dense else self._inv_mass
         launch(
             rules.LEAPFROG,
-            (self._weights, self._anchors or grads, self._momenta, self._inv_mass, self._latents),
+            (self._weights, self._anchors or grads, self._momenta, masses, self._latents),
             self._leap,
             chains=self._chains,
             user_operands=2,
             backend=self._backend,
             describe=self._describe,
         )
+        if self._dense:
+            self._dense.kick(grads, self._grad_scale * self._kick[0])
+            if drifts:
+                self._dense.drift(self._weights)
 
-    def _sum_energy(self, sums: Tensor) -> None:
-        columns = self._weights, self._momenta, self._inv_mass
+    def _sum_energy(self, inv_mass: Sequence[Tensor | None], sums: Tensor) -> None:
+        columns = self._weights, self._momenta, inv_mass
         self._launch(rules.ENERGY, columns, self._prior, sums=sums, user_operands=1)

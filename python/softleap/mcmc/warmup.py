@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from statistics import geometric_mean
 
 _SHORTEST_WINDOW = 6
@@ -25,6 +25,13 @@ def _window_ends(warmup: int) -> list[int]:
     return ends[::-1]
 
 
+def longest_window(warmup: int) -> int:
+    """Of those that end with a new mass."""
+    ends = _window_ends(warmup)[:-1]
+    return len(window(ends[-1] - 1, warmup)) if ends else 0
+
+
+@lru_cache(maxsize=1)
 def window(transition: int, warmup: int) -> range:
     """The window that holds a transition of the warm-up.
 
@@ -46,13 +53,15 @@ class Tuning:
     gain: float = 0.0
     widest_variance: float = 0.0
 
-    def adapt_step_size(self, shortfall: float, count: int, length: int) -> None:
+    def adapt_step_size(
+        self, shortfall: float, count: int, length: int, last: bool = False
+    ) -> None:
         """Dual averaging (Hoffman and Gelman, 2014): update ``count`` of a window's ``length``."""
         if count == 1:
             # Until the step size has settled, it must cross orders of magnitude. Later such swings
             # would bias the average, and leave the acceptance well above its target.
-            settled = length >= 40 and abs(self.shortfall) < 0.08
-            self.gain = 5.0 if settled else 20.0
+            settled = length >= (16 if last else 40) and abs(self.shortfall) < 0.08
+            self.gain = 20.0 if not settled else 3.0 if last else 5.0
             self.log_anchor, self.shortfall = math.log(self.step_size), 0.0
         self.shortfall += (shortfall - self.shortfall) / (count + 10)
         lowest, highest = _LOG_STEP_RANGE
@@ -60,6 +69,11 @@ class Tuning:
         log_step = min(max(log_step, lowest), highest)
         self.log_average += (log_step - self.log_average) * count**-0.75
         self.step_size = math.exp(self.log_average if count == length else log_step)
+
+    def scale_step_size(self, factor: float) -> None:
+        self.step_size *= factor
+        self.log_anchor += math.log(factor)
+        self.log_average += math.log(factor)
 
     def adapt_width(self, squared_deviation: float, count: int) -> None:
         if count == 1:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from softleap.kernels import rules
 from softleap.kernels.rows import admit, require_readable
+from softleap.mcmc.correlations import Correlations
 from softleap.mcmc.geometry import STATE_KEYS, Block
 from softleap.mcmc.hyperparameters import fan_in_scale
 from softleap.mcmc.transition import Chains, Outcome, Settings
@@ -27,6 +28,8 @@ _SHARED = ("step_size", "leapfrog_steps", "max_leapfrog_steps", "warmup", "targe
 _FEWEST = {"leapfrog_steps": 1, "max_leapfrog_steps": 1, "warmup": 0}
 _STUCK_AFTER = 50
 _LAPLACE = Laplace()
+
+Plain = tuple[tuple[float, ...], ...]
 
 
 class Info(NamedTuple):
@@ -46,7 +49,7 @@ class NSHMC(KernelOptimizer):
 
     Args:
         prior: also per group. A hyperparameter left as None is inferred for each tensor.
-        step_size: None adapts it and a diagonal mass. A number is kept, with unit mass.
+        step_size: None adapts it and the mass. A number is kept, with unit mass.
         leapfrog_steps: per transition. None adapts their number, up to ``max_leapfrog_steps``.
         warmup: the first transitions, which adapt and are not draws of the posterior.
         force: ``"proximal"``, or ``"frozen"`` for the paper's literal algorithm.
@@ -59,6 +62,7 @@ class NSHMC(KernelOptimizer):
     """
 
     info: Info | None = None
+    _root: tuple[Plain, Tensor | None] = ((), None)  # the dense mass as recorded, and as used
     _built: tuple[list[Any], Chains, list[tuple[Group, int]]] | None = None
 
     def __init__(
@@ -239,13 +243,33 @@ class NSHMC(KernelOptimizer):
         first, hyper = self.param_groups[0], chains.hyper
         chains.attempts, chains.transitions = first["attempts"], first["transitions"]
         if first["tuning"]:
-            chains.tunings, chains.mean_steps = [Tuning(*first["tuning"])], first["mean_steps"]
+            numbers = [value for value in first["tuning"] if not isinstance(value, tuple | list)]
+            chains.tunings, chains.mean_steps = [Tuning(*numbers)], first["mean_steps"]
+            self._resume_correlations(chains.correlations, *first["tuning"][len(numbers) :])
         for row, (group, place) in enumerate(places):
             if hyper.infers_scale[row, 0] and group["scale"][place]:
                 hyper.scale[row, 0] = group["scale"][place]
             if hyper.infers_inclusion[row, 0] and group["inclusion"][place]:
                 hyper.inclusion[row, 0] = group["inclusion"][place]
         return chains, places
+
+    def _resume_correlations(
+        self, dense: Correlations, root: Plain = (), draws: Plain = ()
+    ) -> None:
+        """They follow the numbers of ``"tuning"``, since a distributed checkpoint could not be
+        loaded if it lacked a key. Those of another set of parameters are dropped."""
+        if root is not self._root[0] or dense.root is not self._root[1]:
+            dense.set_root(
+                torch.tensor(root, dtype=torch.float64) if len(root) == dense.size else None
+            )
+            self._root = root, dense.root
+        dense.draws = tuple(draws) if draws and len(draws[0]) == 2 * dense.size else ()
+
+    def _plain_correlations(self, dense: Correlations) -> tuple[Plain, ...]:
+        if dense.root is not self._root[1]:
+            rows = [] if dense.root is None else dense.root[0].tolist()
+            self._root = tuple(map(tuple, rows)), dense.root
+        return (self._root[0], dense.draws) if self._root[0] or dense.draws else ()
 
     def _suspend(self, chains: Chains, places: list[tuple[Group, int]], outcome: Outcome) -> None:
         for name, values in (("scale", chains.hyper.scale), ("inclusion", chains.hyper.inclusion)):
@@ -266,7 +290,10 @@ class NSHMC(KernelOptimizer):
         first = self.param_groups[0]
         self._record(
             transitions=chains.transitions,
-            tuning=tuple(vars(chains.tunings[0]).values()),
+            tuning=(
+                *vars(chains.tunings[0]).values(),
+                *self._plain_correlations(chains.correlations),
+            ),
             mean_steps=chains.mean_steps,
             # A loss that changed between steps means new weights, new data or a random closure.
             verify=first["loss"] not in (None, outcome.start_terms.item()),
