@@ -78,6 +78,7 @@ class Driver:
             held_out = (f"held-out {k}={self._scores[k]:.3f}" for k in _SHOWN if k in self._scores)
             bar.set_description(sampler.phase, refresh=False)
             bar.set_postfix_str(", ".join([f"nll={sampler.train_nll:.3f}", *held_out]), False)
+            bar.total = sampler.steps
             bar.update(sampler.step - before)
         return goes_on
 

@@ -17,7 +17,7 @@ from softleap.fitting.run import Report
 from softleap.fitting.scoring import Predictor, Weights, refit_noise
 from softleap.model.likelihoods.base import Evaluation
 from softleap.model.outputs import leaves_of
-from softleap.posterior import estimates, metrics
+from softleap.posterior import diagnostics, estimates, leave_one_out, metrics
 from softleap.posterior.ensemble import Ensemble
 from softleap.posterior.record import Monitors, Record
 from softleap.posterior.storage import Contents
@@ -81,7 +81,7 @@ def _pruned(
     return _one_per_chain(store, map(choose, range(chains)))
 
 
-def _monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
+def monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
     """One prediction for each of a few examples: its label's log-probability, or an output."""
     source, rows, parts = problem.sample.source.head(_MONITORED), 0, []
     for groups, y in metrics.labelled(ensemble, problem.likelihood, source):
@@ -157,7 +157,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
     with _optional("scoring them", notes):
         if report.refits_noise:
             refit_noise(problem, ensemble)
-        predictions = _monitored(problem, ensemble)
+        predictions = monitored(problem, ensemble)
         nlls = metrics.draw_nlls(ensemble, likelihood, sample, every)
         if has_zeros:
             pruned = _pruned(problem, predictor, ensemble, sample, nlls, every, report.sparsity)
@@ -168,6 +168,13 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
             judged = metrics.evaluate(ensemble, likelihood, scored)
             validation = judged.metrics
         notes += _failed_checks(problem, ensemble, report, judged, scored)
+
+    left_out: dict[str, float] = {}
+    is_posterior = report.method == "exact" and report.temperature == 1
+    is_weighted = sample.weights is not None or problem.data.intake.class_weight is not None
+    if is_posterior and not is_weighted and not diagnostics.plainly_mixed(predictions):
+        with _optional("leaving examples out", notes):
+            left_out = leave_one_out.coverage(ensemble, likelihood, sample)
 
     used = model.footprint.last_use
     unread = [name for name, p in model.module.named_parameters() if id(p) not in used]
@@ -193,6 +200,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         # TorchScript hides its operations, so that nothing seems to be read.
         unread=unread if any(id(weight) in used for weight in model.weights) else [],
         ending=history.ending,
+        leave_one_out=left_out,
         held_out=0 if problem.held_out is None else problem.held_out.size,
         validation=validation,
     )

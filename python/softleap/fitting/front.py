@@ -17,7 +17,8 @@ from softleap.data.opening import is_in_memory
 from softleap.fitting import arguments
 from softleap.fitting.checkpoint import Checkpoint, Stored
 from softleap.fitting.driver import Driver
-from softleap.fitting.exact.sampler import ExactSampler, is_affordable
+from softleap.fitting.exact.plan import is_affordable
+from softleap.fitting.exact.sampler import ExactSampler
 from softleap.fitting.finish import rehearse
 from softleap.fitting.minibatch.sampler import MinibatchSampler
 from softleap.fitting.preparation import GivenNoise, prepare
@@ -38,7 +39,7 @@ _SAMPLERS: dict[str, Callable[[Problem, Options, State | None], Sampler]] = {
 }
 
 
-def _choose_method(problem: Problem, asked: str) -> str:
+def _choose_method(problem: Problem, asked: str, backend: str) -> str:
     if problem.likelihood.couples_rows:
         if asked == "minibatch":
             raise ValueError(
@@ -47,7 +48,7 @@ def _choose_method(problem: Problem, asked: str) -> str:
             )
         return "exact"
     if asked == "auto":
-        return "exact" if is_affordable(problem) else "minibatch"
+        return "exact" if is_affordable(problem, backend) else "minibatch"
     return asked
 
 
@@ -180,7 +181,7 @@ def fit(
             )
             problem.model.set_mode(dropout=dropout)
             method = _choose_method(
-                problem, stored.method if stored and method == "auto" else method
+                problem, stored.method if stored and method == "auto" else method, backend
             )
             make, saved = partial(_SAMPLERS[method], problem, options), None
             if path is not None:

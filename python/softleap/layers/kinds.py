@@ -74,6 +74,14 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class SharedGate:
+    """The input times ``weight[groups]``, so that several columns may have one gate."""
+
+    weight: str
+    groups: str
+
+
+@dataclass(frozen=True)
 class Flatten:
     """To ``(rows, features)``. If ``features`` is given, it is the rows that are inferred."""
 
@@ -98,5 +106,15 @@ class Add:
 
 
 Layer: TypeAlias = (
-    Linear | Convolution | Pool | BatchNorm | Activation | Gate | Flatten | Squeeze | Identity | Add
+    Linear
+    | Convolution
+    | Pool
+    | BatchNorm
+    | Activation
+    | Gate
+    | SharedGate
+    | Flatten
+    | Squeeze
+    | Identity
+    | Add
 )

@@ -102,6 +102,12 @@ def is_size(node: Any) -> bool:
     return _name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape")
 
 
+def is_lookup(node: fx.Node) -> bool:
+    """Whether the node indexes one of the module's tensors by another."""
+    is_indexing = node.target is operator.getitem and len(node.all_input_nodes) == 2
+    return is_indexing and all(map(_tensor_name, node.args))
+
+
 def _name_of(node: fx.Node) -> str:
     if node.op == "call_method":
         return str(node.target)
@@ -119,6 +125,13 @@ def _tensor_name(node: Any) -> str | None:
 def _pair(name: str, first: fx.Node, second: Any, in_place: bool) -> Step | None:
     if not isinstance(second, fx.Node) or is_size(first) or is_size(second):
         return None
+    for tensor, factor in [(first, second), (second, first)][: 2 - in_place]:
+        if name == "mul" and is_lookup(factor):
+            return Step(
+                kinds.SharedGate(*(str(n.target) for n in factor.all_input_nodes)),
+                (tensor,),
+                in_place,
+            )
     left, right = _tensor_name(first), _tensor_name(second)
     if name == "add":
         return None if left or right else Step(kinds.Add(), (first, second), in_place)

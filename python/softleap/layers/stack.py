@@ -7,7 +7,7 @@ from torch import nn
 from softleap.layers import kinds
 from softleap.layers.kinds import Layer
 from softleap.layers.modules import layer_of_module
-from softleap.layers.nodes import is_size, step_of
+from softleap.layers.nodes import is_lookup, is_size, step_of
 from softleap.layers.tracing import is_altered, trace
 
 
@@ -22,7 +22,9 @@ def stack_of(module: nn.Module) -> list[Layer] | None:
     graph = None if is_altered(module) else trace(module)
     if graph is None:
         return None
-    last, *nodes, output = (n for n in graph.nodes if n.op != "get_attr" and not is_size(n))
+    last, *nodes, output = (
+        n for n in graph.nodes if not (n.op == "get_attr" or is_size(n) or is_lookup(n))
+    )
     layers: list[Layer] = []
     for node in nodes:
         step = step_of(node, module)

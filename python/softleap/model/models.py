@@ -53,7 +53,18 @@ def private_copy(model: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
 
 def bound(model: nn.Module, values: Mapping[str, Tensor]) -> Callable[..., Any]:
     """The model as a function, with these in place of its own tensors."""
-    return lambda *args, **kwargs: torch.func.functional_call(model, dict(values), args, kwargs)
+    # Each place once: torch would swap a layer that has two names twice, and not put it back.
+    first = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    places = {
+        name: values[first[id(tensor)]]
+        for prefix, module in model.named_modules()
+        for listing in (module.named_parameters, module.named_buffers)
+        for name, tensor in listing(prefix, recurse=False, remove_duplicate=False)
+        if first[id(tensor)] in values
+    }
+    return lambda *args, **kwargs: torch.func.functional_call(
+        model, places, args, kwargs, tie_weights=False
+    )
 
 
 def frozen(model: nn.Module) -> list[Tensor]:

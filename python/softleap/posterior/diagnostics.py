@@ -16,11 +16,12 @@ from torch import Tensor
 from softleap.posterior.record import Record, describe_draws
 
 MIN_DRAWS = 8
-_RHAT_LIMIT = 1.05
+RHAT_LIMIT = 1.05
 _ESS_LIMIT = 100
 _MINIBATCH_ESS_LIMIT = 20
 _DIVERGENT_SHARE = 0.01
 _LOW_ACCEPTANCE = 0.2
+_ROUGH_SHARE = 0.05
 
 
 class SamplingWarning(UserWarning):
@@ -77,6 +78,26 @@ def plainly_mixed(predictions: Tensor) -> bool:
     return bool(((between < min(pieces.shape[1] / (2 * _ESS_LIMIT), 0.05)) & alike).all())
 
 
+def has_mixed(predictions: Tensor) -> bool:
+    """Whether a fit may stop: the diagnostics pass, with half of each limit to spare."""
+    if plainly_mixed(predictions):
+        return True
+    found = convergence(predictions)
+    return not (found.rhat > (1 + RHAT_LIMIT) / 2 or found.ess < 2 * _ESS_LIMIT)
+
+
+def _what_is_left(found: dict[str, float]) -> str:
+    if not found:
+        return "Check the intervals on examples that the fit has not seen, with validation=."
+    verdict = (
+        "So the draws are an ensemble of modes, and not the whole posterior. Its 90% predictions "
+        f"hold {found['coverage']:.0%} of the training targets, each left out in turn"
+    )
+    if found["rough"] < _ROUGH_SHARE:
+        return f"{verdict}."
+    return f"{verdict} (roughly, for {found['rough']:.0%} of them: validation= is surer)."
+
+
 def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
     chains, draws, _ = predictions.shape
     who = "The chains disagree" if chains > 1 else "The chain drifts"
@@ -94,11 +115,11 @@ def _mixing_trouble(record: Record, predictions: Tensor) -> list[str]:
     if plainly_mixed(predictions):
         return []
     found = convergence(predictions)
-    if found.rhat > _RHAT_LIMIT:
+    if found.rhat > RHAT_LIMIT:
         return [
             f"{who}: R-hat of the predictions reaches {found.rhat:.2f}, and should be under "
-            f"{_RHAT_LIMIT}. The intervals cannot be trusted. Give more draws= or a longer "
-            "warmup=, or use a smaller model or a tighter prior."
+            f"{RHAT_LIMIT}. {_what_is_left(record.leave_one_out)} More draws=, a smaller model or "
+            "a tighter prior would mix better."
         ]
     if found.ess < _ESS_LIMIT:
         return [

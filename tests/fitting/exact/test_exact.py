@@ -118,7 +118,7 @@ def test_a_seed_reproduces_and_chains_differ():
 def test_draws_are_thinned_to_fit_in_memory_with_progress_shown(monkeypatch, capsys, chains):
     monkeypatch.setattr(memory, "DEFAULT_DRAWS_BYTES", chains * 100 * 5 * 4)
     assert small_fit(chains=chains, progress=True).draws["weight"].shape == (chains, 100, 1, 3)
-    assert "1500/1500" in capsys.readouterr().err
+    assert "1300/1300" in capsys.readouterr().err
 
 
 @too_short_to_mix

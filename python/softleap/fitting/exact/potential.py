@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from torch import Tensor
 
 from softleap._support.overflow import surviving_overflow
 from softleap._support.torch_private import foreach_copy_, foreach_zero_
+from softleap.fitting.exact import native
 from softleap.fitting.exact.layout import FastLayers, StridedSoftmax
 from softleap.fitting.exact.replay import Recording
 from softleap.fitting.problem import Problem
+from softleap.kernels.network import Network
 from softleap.mcmc.hyperparameters import Array
+from softleap.mcmc.native import NativeTarget
 
 # Past this size of all chains' activations, arithmetic outweighs what a replay saves.
 _REPLAY_BYTES = {"cpu": 8 << 20}
@@ -112,43 +116,76 @@ class ReplayedPotential(Potential):
         return self._grads
 
 
-def _agree(replayed: Potential, plain: Potential) -> bool:
-    """Compared away from the weights of the recording, which anything would reproduce."""
+class NativePotential(Potential):
+    """A stack of dense layers, in C++. The weights of a summarised regression become float64."""
+
+    name = "native"
+
+    def __init__(self, problem: Problem, weights: list[Tensor], network: Network) -> None:
+        if native.summary_rows(problem, network):
+            weights = [weight.double() for weight in weights]
+        super().__init__(problem, weights)
+        self.target = NativeTarget(network, native.rows_of(problem, network), weights)
+        if self.target.term_weights.shape != self.term_weights.shape:
+            raise RuntimeError("the outputs share one noise")
+        self.target.term_weights = self.term_weights
+
+    def set_noise(self, sigma: Array) -> None:
+        self.term_weights[...] = self.problem.noise.term_weights(sigma)
+
+    def evaluate(self) -> tuple[Tensor, list[Tensor]]:
+        return self.target.evaluate()
+
+
+def _agree(fast: Potential, plain: Potential) -> bool:
+    """Compared away from the weights of a recording, which anything would reproduce."""
     generator = torch.Generator(plain.problem.model.device).manual_seed(0)
     saved = [weight.clone() for weight in plain.weights]
     try:
-        for weight in plain.weights:
+        for weight, twin in zip(plain.weights, fast.weights, strict=True):
             factors = torch.empty_like(weight).uniform_(0.5, 1.5, generator=generator)
-            weight.mul_(factors).add_(factors, alpha=0.01)
-        (terms, grads), (true_terms, true_grads) = replayed.evaluate(), plain.evaluate()
+            twin.copy_(weight.mul_(factors).add_(factors, alpha=0.01))
+        (terms, grads), (true_terms, true_grads) = fast.evaluate(), plain.evaluate()
     finally:
-        foreach_copy_(plain.weights, saved)
-    tolerance = torch.finfo(terms.dtype).eps ** 0.5
+        for weights in (plain.weights, fast.weights):
+            foreach_copy_(weights, saved)
+    tolerance = torch.finfo(saved[0].dtype).eps ** 0.5
     error = torch.stack([(a - b).abs().max() for a, b in zip(grads, true_grads, strict=True)]).max()
     largest = torch.stack([grad.abs().max() for grad in true_grads]).max()
     same_terms = torch.allclose(terms.double(), true_terms, rtol=tolerance, atol=tolerance)
     return same_terms and bool(error <= tolerance * largest)
 
 
-def fastest_potential(problem: Problem, weights: list[Tensor]) -> Potential:
-    """Chosen by size, never by a timing, so that a seed always gives the same draws."""
+def may_batch(problem: Problem, chains: int) -> bool:
+    limit = _REPLAY_BYTES.get(problem.model.device.type, _ACCELERATOR_REPLAY_BYTES)
+    activations = chains * problem.data.size * problem.model.row_bytes
+    return bool(problem.data.resident) and activations <= limit
+
+
+def fastest_potential(
+    problem: Problem, weights: list[Tensor], network: Network | None = None
+) -> Potential:
+    """Chosen by size, never by a timing, so that a seed always gives the same draws.
+
+    ``network`` describes the model, if it may run natively.
+    """
     plain = Potential(problem, weights)
     plain.evaluate()  # the model's own errors surface here, and not as a failure to batch
-    limit = _REPLAY_BYTES.get(problem.model.device.type, _ACCELERATOR_REPLAY_BYTES)
-    if (
-        not problem.data.resident
-        or len(weights[0]) * problem.data.size * problem.model.row_bytes > limit
-    ):
-        return plain
-    # A model that calls view() on a linear layer's output needs torch's own layout.
-    for layers in (FastLayers(), nullcontext()):
+    makers: list[Callable[[], Potential]] = []
+    if network is not None:
+        makers.append(partial(NativePotential, problem, weights, network))
+    if may_batch(problem, len(weights[0])):
+        # A model that calls view() on a linear layer's output needs torch's own layout.
+        layouts = FastLayers(), nullcontext()
+        makers += [partial(ReplayedPotential, problem, weights, layers) for layers in layouts]
+    for make in makers:
         try:
             with warnings.catch_warnings():
                 # vmap's loop over an operator that it cannot batch is slower than ours.
                 warnings.filterwarnings("error", "There is a performance drop")
-                replayed = ReplayedPotential(problem, weights, layers)
-            if _agree(replayed, plain):
-                return replayed
-        except Exception:  # whatever it is, the model is known to run without vmap
+                fast = make()
+            if _agree(fast, plain):
+                return fast
+        except Exception:  # whatever it is, the model is known to run the plain way
             continue
     return plain

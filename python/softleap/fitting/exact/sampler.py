@@ -9,85 +9,103 @@ import torch
 
 from softleap._support.files import section, under
 from softleap._support.seeding import seeded
-from softleap.fitting.exact.potential import fastest_potential
+from softleap.fitting.exact import native
+from softleap.fitting.exact.blocks import make_blocks
+from softleap.fitting.exact.pace import Pace
+from softleap.fitting.exact.plan import (
+    DEFAULT_CHAINS,
+    DEFAULT_DRAWS,
+    MOST_DRAWS,
+    is_single_layer,
+    make_plan,
+)
+from softleap.fitting.exact.potential import NativePotential, ReplayedPotential, fastest_potential
 from softleap.fitting.exact.recorder import Recorder
 from softleap.fitting.exact.warm_start import warm_start
+from softleap.fitting.finish import monitored
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Options, Report, State
-from softleap.mcmc.geometry import Block, initial_state
+from softleap.fitting.scoring import Predictor
+from softleap.mcmc.hyperparameters import Array
+from softleap.mcmc.native import NativeTrajectory
 from softleap.mcmc.transition import Chains, Settings
+from softleap.posterior import diagnostics
 from softleap.posterior.store import DrawStore
 
-DEFAULT_CHAINS = 4
-DEFAULT_DRAWS = 1000
-# The work of one forward pass over the data, up to which "auto" samples exactly.
-COST_LIMIT = 6e6
-# A single layer needs about a tenth of a network's gradients per draw.
-_SINGLE_LAYER_ALLOWANCE = 10
-_WORK_PER_BYTE = 4
-_WORK_PER_TRAJECTORY = 1e8  # in multiply-adds of one chain's forward passes
-_WORK_PER_TENSOR = 5e4  # the fixed cost of a layer's operations, in the same unit
+# A network's curvature drifts after warm-up, and a single layer's extra steps are nearly free.
+_TARGET_ACCEPT, _SINGLE_LAYER_TARGET_ACCEPT = 0.85, 0.9
+_CHEAP_SHARE = 0.15  # of the budget: for so little, a fit goes on to the default number of draws
 _MILESTONES = 25
 _SCORED_DRAWS = 8  # of each chain, at a milestone
-
-
-def _work(problem: Problem) -> float:
-    """Of one forward pass over all the data, in multiply-adds. In narrow layers, moving the
-    activations takes longer than the arithmetic."""
-    return problem.data.size * (problem.model.row_cost + _WORK_PER_BYTE * problem.model.row_bytes)
-
-
-def is_affordable(problem: Problem) -> bool:
-    allowance = _SINGLE_LAYER_ALLOWANCE if len(problem.model.sampled) <= 2 else 1
-    source = problem.data.source
-    return _work(problem) <= allowance * COST_LIMIT and not (source.random or source.is_ragged)
-
-
-def _settings(problem: Problem, options: Options, warmup: int) -> Settings:
-    # A network always has a direction too slow to cross, so its trajectories take all they are
-    # allowed. Cheap gradients are allowed more, which ill-conditioned regressions need.
-    work = _work(problem) + _WORK_PER_TENSOR * len(problem.model.sampled)
-    return Settings(
-        backend=options.backend,
-        warmup=warmup,
-        target_accept=options.target_accept or Settings.target_accept,
-        max_leapfrog_steps=int(np.clip(_WORK_PER_TRAJECTORY / work, 128, 1024)),
-        temperature=options.temperature or 1.0,
-    )
+_ADVANCE_SECONDS = 0.005  # of each chain's work, between looks at signals and progress
 
 
 class ExactSampler:
+    """Unless ``draws`` is given, it goes on until the chains have mixed or its budget is spent."""
+
     def __init__(self, problem: Problem, options: Options, state: State | None) -> None:
         count = options.chains or DEFAULT_CHAINS
-        transitions = options.draws or DEFAULT_DRAWS
-        draws = options.draws or problem.affordable_draws(count, transitions)
-        self._thinning = transitions // draws
-        warmup = options.warmup or min(max(transitions, 150), 500)
+        if options.draws:
+            problem.new_store(count, options.draws)  # refused now, if at all
+        self._problem = problem = problem.with_fixed_data()
+        self._options, self._network = options, native.describe(problem)
+        network = self._network
+        weights = [torch.stack([w.detach()] * count).contiguous() for w in problem.model.weights]
+        may_be_native = native.runs_natively(problem, network, options.backend)
+        self._potential = potential = fastest_potential(
+            problem, weights, network if may_be_native else None
+        )
+        self._weights = potential.weights
+        self._is_native = isinstance(potential, NativePotential)
+        self._plan = plan = make_plan(
+            problem, network if self._is_native else None, isinstance(potential, ReplayedPotential)
+        )
+
+        room = options.draws or problem.affordable_draws(count, MOST_DRAWS)
+        self._goal = options.draws or min(plan.first_draws, room)
+        self._thinning = 1 if options.draws else plan.first_draws // self._goal
+        usual = min(max(options.draws, 150), plan.warmup) if options.draws else plan.warmup
+        warmup, self._leapfrogs = options.warmup or usual, 0
         if state is not None:
             warmup, self._thinning = state.plain["warmup"], state.plain["thinning"]
-        store = problem.new_store(count, draws)
-        self._problem = problem = problem.with_fixed_data()
-        self._options, self._settings = options, _settings(problem, options, warmup)
-        self.steps, self.train_nll = warmup + draws * self._thinning, math.nan
+            self._goal = options.draws or state.plain["reached"]["draws"]
+            self._leapfrogs = state.plain["leapfrogs"]
+        self.train_nll = math.nan
 
-        sampled = problem.model.sampled
-        weights = [torch.stack([s.value.detach()] * count).contiguous() for s in sampled]
-        self._potential = fastest_potential(problem, weights)
-        self._weights = self._potential.weights
-        blocks = [
-            Block(s.name, weight, s.prior, s.hyper_scale, initial_state(weight))
-            for s, weight in zip(sampled, self._weights, strict=True)
-        ]
+        single = is_single_layer(problem)
+        accept = _SINGLE_LAYER_TARGET_ACCEPT if single else _TARGET_ACCEPT
+        self._settings = Settings(
+            backend=options.backend,
+            warmup=warmup,
+            target_accept=options.target_accept or accept,
+            max_leapfrog_steps=plan.most_steps,
+            temperature=options.temperature or 1.0,
+            pooled=single,
+        )
+        blocks, trajectory = make_blocks(problem, network, self._weights), None
+        if isinstance(potential, NativePotential):
+            trajectory = NativeTrajectory(potential.target, blocks)
         self._sigma = np.tile(problem.noise.start, (count, 1))
-        self._chains = Chains(blocks, self._settings, options.seed, count, self._sigma.shape[1])
+        terms = self._sigma.shape[1]
+        self._chains = Chains(blocks, self._settings, options.seed, count, terms, trajectory)
+        self._pace = Pace(problem, self._chains, self._sigma)
+        store = problem.new_store(count, room)
         if state is not None:
             store.load_state_dict(section(state.tensors, "store"))
-        self._recorder = Recorder(problem, store, self._weights, draws * self._thinning)
+        self._recorder = Recorder(problem, store, self._weights, self._goal * self._thinning)
+        self._milestone = math.ceil((warmup + plan.first_draws) / _MILESTONES)
+        if options.draws:
+            self._milestone = math.ceil(self.steps / _MILESTONES)
         if state is not None:
             self._chains.load_state_dict(section(state.tensors, "chains"), state.plain["chains"])
             self._recorder.restore(state.plain["recorder"])
+            self._pace.restore(state.plain["pace"])
             self._sigma[...] = state.plain["sigma"]
             self._potential.set_noise(self._sigma)
+
+    @property
+    def steps(self) -> int:
+        return self._settings.warmup + self._goal * self._thinning
 
     @property
     def step(self) -> int:
@@ -99,30 +117,56 @@ class ExactSampler:
 
     @property
     def at_milestone(self) -> bool:
-        return self.step == self.steps or self.step % math.ceil(self.steps / _MILESTONES) == 0
+        return self.step == self.steps or self.step % self._milestone == 0
 
     @property
     def may_stop(self) -> bool:
         return self.phase == "sampling"
 
     def advance(self) -> None:
-        done, settings, noise = self.step, self._settings, self._problem.noise
-        if not done:
+        if not self.step:
             with seeded(self._options.seed, self._problem.model.device):
-                warm_start(self._potential, settings.backend)
-        outcome = self._chains.transition(self._potential, verify=done in (0, settings.warmup))
+                warm_start(self._potential, self._network, self._settings.backend)
+        end = min(self.steps, (self.step // self._milestone + 1) * self._milestone)
+        stretch = _ADVANCE_SECONDS / self._plan.cost(1, self._chains.mean_steps)
+        for _ in range(min(end - self.step, math.ceil(stretch))):
+            terms = self._transition()
+        nll = self._problem.noise.nll(terms, self._sigma).mean()
+        self.train_nll = float(nll) / self._problem.data.size
+        if self.step == self.steps and not self._options.draws:
+            self._goal = self._next_goal()
+
+    def _transition(self) -> Array:
+        done, settings, noise = self.step, self._settings, self._problem.noise
+        verify = not self._is_native and done in (0, settings.warmup)
+        outcome = self._chains.transition(self._potential, verify)
+        self._leapfrogs += outcome.leapfrog_steps
         if noise.is_inferred:
             sigma = noise.redrawn(self._sigma, outcome.terms, outcome.rng, settings.temperature)
             # A warm start may interpolate the data, and a noise near 0 recovers very slowly.
             floor = 0.1 * (1 - 5 * done / settings.warmup)
             self._sigma = np.maximum(sigma, floor * noise.start) if floor > 0 else sigma
             self._potential.set_noise(self._sigma)
-        if self._options.progress or self.at_milestone:
-            nll = noise.nll(outcome.terms, self._sigma).mean()
-            self.train_nll = float(nll) / self._problem.data.size
+        self._pace.follow(self._sigma)
         if not outcome.warming_up:
             keep = (done - settings.warmup + 1) % self._thinning == 0
             self._recorder.observe(outcome, self._sigma, keep)
+        return outcome.terms
+
+    def _next_goal(self) -> int:
+        """The draws to reach before the next look at the diagnostics; the same ones to stop."""
+        plan, goal, store = self._plan, self._goal, self._recorder.flush()
+        each = self._thinning * plan.cost(1, self._chains.mean_steps)
+        left = plan.budget - plan.cost(self.step, self._leapfrogs)
+        most = min(store.capacity, goal + int(max(left, 0) / each))
+        if goal < DEFAULT_DRAWS <= most and DEFAULT_DRAWS * each <= _CHEAP_SHARE * plan.budget:
+            return DEFAULT_DRAWS
+        if most < 1.1 * goal:
+            return goal
+        with torch.no_grad(), seeded(self._options.seed, self._problem.model.device):
+            ensemble = Predictor(self._problem).ensemble(store.rectangle()[0])
+            has_mixed = diagnostics.has_mixed(monitored(self._problem, ensemble))
+        return goal if has_mixed else min(2 * goal, most)
 
     def latest(self) -> DrawStore:
         if any((store := self._recorder.flush()).counts):
@@ -144,11 +188,13 @@ class ExactSampler:
     def state(self) -> State:
         store, (tensors, chains) = self._recorder.flush(), self._chains.state_dict()
         plain = {
-            "reached": {"draws": store.capacity},
+            "reached": {"draws": self._goal},
+            "leapfrogs": self._leapfrogs,
             "warmup": self._settings.warmup,
             "thinning": self._thinning,
             "chains": chains,
             "recorder": self._recorder.to_plain(),
+            "pace": self._pace.to_plain(),
             "sigma": self._sigma.tolist(),
         }
         return State(under("chains", tensors) | under("store", store.state_dict()), plain)

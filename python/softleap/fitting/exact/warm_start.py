@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from softleap._support.torch_private import foreach_copy_
-from softleap.fitting.exact.potential import Potential
+from softleap.fitting.exact import blocks
+from softleap.fitting.exact.potential import NativePotential, Potential
+from softleap.fitting.exact.screening import Screen
 from softleap.fitting.problem import Problem
 from softleap.kernels import launch, rules
+from softleap.kernels.network import Network
 from softleap.mcmc.hyperparameters import Array, Hyperparameters
 from softleap.model.outputs import leaves_of
 from softleap.optim.ihl_adam import IHLAdam
@@ -20,6 +23,9 @@ from softleap.priors import Laplace, SpikeSlab
 _STEPS = 100
 _LEARNING_RATE = 0.15  # in each weight's unit
 _PROBES = 4
+_MOST_ROUNDS = 6
+_OPENING = 0.3  # the size of a gate times its weights, when it opens
+_CURVE_DEGREE = 3
 
 
 def _natural_units(problem: Problem) -> list[Tensor]:
@@ -45,15 +51,21 @@ def _natural_units(problem: Problem) -> list[Tensor]:
     ]
 
 
-def _descend(potential: Potential, units: list[Tensor], backend: str) -> None:
-    """IHL-Adam on the likelihood alone: a prior whose scale is not yet known would hold it back."""
+def _descend(
+    potential: Potential, units: list[Tensor], backend: str, moving: dict[int, Tensor] | None = None
+) -> None:
+    """IHL-Adam on the likelihood alone: a prior whose scale is not yet known would hold it back.
+
+    Of a tensor in ``moving``, only the elements that it marks move.
+    """
     weights = potential.weights
     scaled = [weight / unit for weight, unit in zip(weights, units, strict=True)]
+    factors = [unit * (moving or {}).get(number, 1) for number, unit in enumerate(units)]
     optimizer = IHLAdam(scaled, betas=(0.8, 0.9), process_group=False, backend=backend)
     for step in range(_STEPS):
         terms, grads = potential.evaluate()
-        for value, grad, unit in zip(scaled, grads, units, strict=True):
-            value.grad = grad * unit
+        for value, grad, factor in zip(scaled, grads, factors, strict=True):
+            value.grad = grad * factor
         optimizer.param_groups[0]["lr"] = (
             _LEARNING_RATE * math.cos(step / _STEPS * math.pi / 2) ** 2
         )
@@ -88,7 +100,54 @@ def _energy(potential: Potential, backend: str) -> Array:
     return np.nan_to_num(energy, nan=np.inf, posinf=np.inf)
 
 
-def warm_start(potential: Potential, backend: str) -> None:
+def _start_sparse(potential: Potential, network: Network, selector: int, backend: str) -> None:
+    """Open the features that a screen picks, fit them, and look again."""
+    problem, weights = potential.problem, potential.weights
+    sampled, first, chosen = problem.model.sampled, network.layers[0], weights[selector]
+    units = [chosen.new_tensor(s.hyper_scale) for s in sampled]
+    for weight, unit in zip(weights, units, strict=True):
+        weight.addcmul_(torch.randn_like(weight), unit, value=0.25)
+    group_of, opening = torch.arange(first.inputs), 0.0
+    if network.gates is None:
+        units[selector] = _natural_units(problem)[selector].to(chosen) * first.inputs**0.5
+    else:
+        group_of, opening = torch.tensor(network.gate_of), 1.0
+        if first.weight < len(sampled):
+            size = getattr(sampled[first.weight].prior, "scale", None) or _OPENING
+            units[first.weight], opening = chosen.new_tensor(size), _OPENING / size
+            weights[first.weight].normal_(0, size)
+    degree = _CURVE_DEGREE if len(network.layers) > 1 else 1
+    screen = Screen(problem, group_of, chosen.shape[-1], degree)
+    is_open = torch.zeros(len(chosen), chosen.shape[-1], dtype=torch.bool)
+    chosen.zero_()
+    for _ in range(_MOST_ROUNDS):
+        by_chain = zip(*weights, is_open, strict=True)
+        new = torch.stack([screen.promising(values, opened) for *values, opened in by_chain])
+        if not new.any():
+            break
+        is_open |= new
+        moving = is_open.to(chosen)[:, None]
+        if network.gates is not None:
+            chosen.masked_fill_(new.to(chosen.device), opening)
+            moving = is_open.to(chosen) * (first.weight >= len(sampled))
+        _descend(potential, units, backend, {selector: moving})
+
+
+def warm_start(potential: Potential, network: Network | None, backend: str) -> None:
+    selector = blocks.selector(potential.problem, network)
+    if network is None or selector is None:
+        _start_dense(potential, backend)
+    elif network.gates is not None:
+        _start_sparse(potential, network, selector, backend)
+    elif not blocks.surplus(potential.problem, selector):
+        _start_dense(potential, backend)
+    elif isinstance(potential, NativePotential):  # its switches find the features at once
+        potential.weights[selector].zero_()
+    else:
+        _start_sparse(potential, network, selector, backend)
+
+
+def _start_dense(potential: Potential, backend: str) -> None:
     """Scatter the chains, and move each to the best of that point and two descents from it.
 
     Steps of one size per tensor suit a network, but never reach the large coefficient of a feature
@@ -97,7 +156,7 @@ def warm_start(potential: Potential, backend: str) -> None:
     """
     weights = potential.weights
     sampled = potential.problem.model.sampled
-    natural = _natural_units(potential.problem)
+    natural = [unit.to(weights[0]) for unit in _natural_units(potential.problem)]
     per_tensor = [weights[0].new_tensor(s.hyper_scale) for s in sampled]
     # The model's own weights serve only where scattering makes the likelihood undefined.
     best, lowest = [weight.clone() for weight in weights], np.full(len(weights[0]), np.inf)
