@@ -62,8 +62,7 @@ def format_bytes(count: float) -> str:
 
 def require(count: float, what: str, advice: str) -> None:
     """Refuse an allocation before it is made, rather than be killed halfway through it."""
-    available = available_bytes()
-    if count > available:
+    if count > CHUNK_BYTES and count > (available := available_bytes()):
         raise MemoryError(
             f"{what} would take {format_bytes(count)} of memory, and {format_bytes(available)} "
             f"is available. {advice}"

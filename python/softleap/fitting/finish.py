@@ -213,7 +213,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
 @torch.no_grad()
 def rehearse(problem: Problem, store: DrawStore) -> None:
     """Tries, on a few rows and before any work, what a posterior cannot do without."""
-    ensemble = Predictor(problem).ensemble(store, statistics=False)
+    ensemble = Predictor(problem, problem.model.plain).ensemble(store, statistics=False)
     sources = [data.source for data in (problem.sample, problem.held_out) if data is not None]
     for source in sources:
         for block in ensemble.blocks(source.head(2)):

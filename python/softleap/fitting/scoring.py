@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from softleap.fitting.problem import Problem
 from softleap.model import batchnorm, models
@@ -20,9 +20,9 @@ Weights = Mapping[str, Tensor]
 class Predictor:
     """A plain copy of the model, so that nothing done with it disturbs the sampler's."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, module: nn.Module | None = None) -> None:
         self._problem, model = problem, problem.model
-        self._module = model.plain_copy()
+        self._module = model.plain_copy() if module is None else module
         dims, takes_one_row = [x.ndim for x in model.probe], len(model.probe[0]) == 1
         self._interface = Interface(model.call.schema, dims, model.call.output, takes_one_row)
         self._last: Ensemble | None = None

@@ -28,7 +28,8 @@ class Model:
         """``probe`` is a few rows of inputs."""
         self.module, self.call, self.sampled, self.probe = module, call, sampled, probe
         self.dtype, self.device = sampled[0].value.dtype, call.device
-        self._plain = models.private_copy(module, models.frozen(module))
+        # Before any hook is added.
+        self.plain = models.private_copy(module, models.frozen(module))
         self.padding = Padding(module)
         self.batch_norms = batchnorm.live_layers(module)
         self.batch_statistics = any(
@@ -75,7 +76,7 @@ class Model:
     def plain_copy(self) -> nn.Module:
         """The user's model again, for prediction: without our hooks, and with the buffers as
         they now are. It shares the frozen parameters."""
-        module = models.private_copy(self._plain, models.frozen(self._plain))
+        module = models.private_copy(self.plain, models.frozen(self.plain))
         own = dict(module.named_buffers())
         buffers = self.module.named_buffers()
         models.assign(module, {n: b for n, b in buffers if n in own and own[n].shape == b.shape})

@@ -100,6 +100,12 @@ class Ensemble:
             whole.put(block.place, [torch.cat(parts) for parts in by_leaf], first.by_row)
         return first.rebuild([t.unflatten(0, (len(self.store.counts), -1)) for t in whole.leaves])
 
+    def first_draw(self, call: Call, inputs: Inputs) -> list[Tensor]:
+        """The tensors of its output."""
+        with _RUNNING, self._plain_arithmetic():
+            weights = {name: self.store.get(name, 0, slice(1)) for name in self.names}
+            return self._run_one(call, inputs, weights)[0]
+
     def module(self, weights: dict[str, Tensor]) -> nn.Module:
         with _RUNNING:
             module = models.private_copy(self.model)

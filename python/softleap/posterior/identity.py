@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from softleap._support import files
-from softleap._support.seeding import seeded
 from softleap.model import models
-from softleap.model.calls import REFUSALS, Call, find_call
-from softleap.model.outputs import leaves_of
+from softleap.model.calls import REFUSALS, Call
 from softleap.posterior.ensemble import Ensemble
 from softleap.posterior.record import Record
 
@@ -60,22 +59,15 @@ def require_same_frozen(
 
 def _answer(ensemble: Ensemble, inputs: list[Tensor]) -> Tensor:
     """The first draw's, on the CPU: on a GPU, an index out of range would end all later work."""
-    interface, draw = ensemble.interface, ensemble.store.draw(0, 0)
-    if ensemble.device == _CPU:
-        model = models.private_copy(ensemble.model, models.frozen(ensemble.model))
-    else:
-        model = ensemble.module({}).cpu()
-    models.assign(model, {name: draw[name] for name in ensemble.names})
-    given = tuple(inputs)
+    interface, given = ensemble.interface, tuple(inputs)
+    if ensemble.device != _CPU:
+        ensemble = Ensemble(ensemble.module({}).cpu(), ensemble.store, interface)
     call = Call(interface.schema, _CPU, tuple(x.dtype for x in given), output=interface.output)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), seeded(0, _CPU):
-        try:
-            output = call.run(model, tuple(x.clone() for x in given))
-        except RuntimeError:
-            options = [(interface.schema, given)]
-            call = find_call(model, options, ensemble.store.dtype, _CPU, interface.output)
-            output = call(model, given)
-    return torch.cat([leaf.flatten() for leaf in leaves_of(output)])
+    try:
+        leaves = ensemble.first_draw(replace(call, overwrites=True), given)
+    except RuntimeError:
+        leaves = ensemble.first_draw(replace(call, overwrites=True, needs_grad=True), given)
+    return torch.cat([leaf.flatten() for leaf in leaves])
 
 
 def _some(answer: Tensor, count: int) -> Tensor:
