@@ -82,6 +82,7 @@ class Hyperparameters:
         # Laplace and Normal share one form: energy = statistic / scale**power.
         self._power = 1.0 + self._normal
         self._hyper_rate = column(hyper_scales) ** self._power
+        self._coefficient = b"", self.scale
         self._any_scale = bool(self.infers_scale.any())
         self._any_inclusion = bool(self.infers_inclusion.any())
 
@@ -100,7 +101,9 @@ class Hyperparameters:
     @property
     def coefficient(self) -> Array:
         """The prior's energy per unit of its statistic."""
-        return energy_coefficient(self._force, self.scale, self.shape)
+        if (scales := self.scale.tobytes()) != self._coefficient[0]:  # fixed scales are common
+            self._coefficient = scales, energy_coefficient(self._force, self.scale, self.shape)
+        return self._coefficient[1]
 
     def information(self, temperature: float = 1.0) -> Array:
         """About the mean squared slope of each prior: the curvature it lends to the posterior."""

@@ -1,7 +1,8 @@
 """How often the pooled prediction would hold a training target that it had not seen.
 
 Dividing each draw by its likelihood of one example takes that example out of the posterior. The
-weights are truncated, after Ionides (2008). This needs no agreement between the chains.
+weights are truncated, after Ionides (2008). Each chain keeps its equal share, as it would in a fit
+without that example: chains in different modes do not trade draws.
 """
 
 from __future__ import annotations
@@ -56,13 +57,13 @@ def coverage(ensemble: Ensemble, likelihood: Likelihood, source: Source) -> dict
         return {}
     every = math.ceil(ensemble.store.capacity / _MOST_DRAWS)
     rows = max(_MOST_VALUES * every // (ensemble.size * math.prod(likelihood.shape)), 1)
-    covered, rough = [], []
+    chains, covered, rough = len(ensemble.store.counts), [], []
     for groups, y in labelled(ensemble, likelihood, source.head(rows), every):
         parts = [(likelihood.log_densities(g, y), _averaged(likelihood, g, y)) for g in groups]
         logs, values = map(torch.cat, zip(*parts, strict=True))
-        weights = (-logs.reshape(len(logs), len(y), -1).sum(2)).softmax(0)
-        weights = weights.clamp_max(len(weights) ** -0.5)
-        weights /= weights.sum(0)
+        logs = logs.reshape(chains, -1, len(y), logs[0, 0].numel()).sum(3)
+        weights = (-logs).softmax(1).clamp_max(logs.shape[1] ** -0.5)
+        weights = (weights / weights.sum(1, keepdim=True)).flatten(0, 1) / chains
         covered.append(_covered(likelihood, (weights[..., None] * values).sum(0), y))
         rough.append(weights.square().sum(0) > 1 / _FEWEST_EFFECTIVE_DRAWS)
     return {

@@ -191,6 +191,7 @@ class Posterior:
             settings={**record.settings, "seed": record.seed},
             ending=record.ending,
             held_out=record.held_out,
+            leave_one_out=record.leave_one_out,
             validation=dict(record.validation),
             curve={name: line.tolist() for name, line in self._contents.monitors.curve.items()},
             warnings=diagnostics.trouble(record, self._contents.monitors.predictions),

@@ -32,6 +32,7 @@ class Summary:
     priors: dict[str, dict[str, Any]]
     settings: dict[str, float | int | str]
     ending: str | None
+    leave_one_out: dict[str, float]
     held_out: int
     validation: dict[str, float]
     curve: dict[str, list[float]]
@@ -80,6 +81,9 @@ class Summary:
                 f"{found.rhat:.3f} worst, {found.median_rhat:.3f} median, of predictions"
             )
             facts["ESS"] = f"{found.ess:,.0f} worst, {found.median_ess:,.0f} median, of predictions"
+        if self.leave_one_out:
+            share = self.leave_one_out["coverage"]
+            facts["left out"] = f"90% predictions hold {share:.0%} of the training targets"
         if self.settings:
             facts["settings"] = ", ".join(f"{k}={_short(v)}" for k, v in self.settings.items())
         return facts

@@ -33,7 +33,7 @@ _NATIVE_SMOOTH_UNIT = 16
 _CALLS_PER_TIME_STEP = 12
 
 # A chain's budget. A network that costs more gets a fixed number of gradients.
-_NATIVE_BUDGET, _TORCH_BUDGET = 3.5, 12.0
+_NATIVE_BUDGET, _TORCH_BUDGET = 3.0, 12.0
 _FEWEST_TRANSITIONS = 150  # of warm-up, and of draws
 _FIRST_CHECK = 250
 _TRAJECTORY = 5.5e-3

@@ -34,19 +34,12 @@ class Recorder:
         self._stride = math.ceil(transitions / _TRACE_POINTS)
         self._sparse = [isinstance(s.prior, SpikeSlab) for s in problem.model.sampled]
         self._sparse_size = sum(problem.model.sparse_sizes)
+        self._unread: list[tuple[Outcome, Array]] = []
         self._traces: dict[str, list[Any]] = {}
         self._accepted, self._divergent = np.zeros((2, len(store.counts)), dtype=np.int64)
 
     def observe(self, outcome: Outcome, sigma: Array, keep: bool) -> None:
-        if self._seen % self._stride == 0:
-            nll = self._problem.noise.nll(outcome.terms, sigma) / self._problem.data.size
-            self._traces.setdefault("nll", []).append(nll)
-            if self._sparse_size:
-                zeros = 1 - outcome.nonzero[self._sparse].sum(0) / self._sparse_size
-                self._traces.setdefault("zeros", []).append(zeros)
-        self._accepted += outcome.accepted
-        self._divergent += outcome.divergent
-        self._seen += 1
+        self._unread.append((outcome, sigma))
         if keep:
             for buffer, weight in zip(self._buffers, self._weights, strict=True):
                 buffer[self._held] = weight
@@ -57,6 +50,7 @@ class Recorder:
 
     def flush(self) -> DrawStore:
         """Safe to repeat after an interrupt: a chain that has its draws is skipped."""
+        self._read_outcomes()
         held = self._held
         for chain, count in enumerate(self.store.counts):
             if held and count == self._stored:
@@ -64,6 +58,21 @@ class Recorder:
                 self.store.extend(chain, [buffer[:held, chain] for buffer in self._buffers], sigmas)
         self._stored, self._held = self._stored + held, 0
         return self.store
+
+    def _read_outcomes(self) -> None:
+        unread, self._unread = self._unread, []
+        if traced := unread[-self._seen % self._stride :: self._stride]:
+            terms, sigmas = np.array(
+                [(outcome.terms, sigma) for outcome, sigma in traced]
+            ).swapaxes(0, 1)
+            nlls = self._problem.noise.nll(terms, sigmas) / self._problem.data.size
+            self._traces.setdefault("nll", []).extend(nlls)
+            if self._sparse_size:
+                nonzero = np.array([outcome.nonzero for outcome, _ in traced])[:, self._sparse]
+                self._traces.setdefault("zeros", []).extend(1 - nonzero.sum(1) / self._sparse_size)
+        self._accepted += np.array([outcome.accepted for outcome, _ in unread], int).sum(0)
+        self._divergent += np.array([outcome.divergent for outcome, _ in unread], int).sum(0)
+        self._seen += len(unread)
 
     def report(self, temperature: float) -> Report:
         return Report(
@@ -76,6 +85,7 @@ class Recorder:
         )
 
     def to_plain(self) -> dict[str, Any]:
+        self._read_outcomes()
         return {
             "seen": self._seen,
             "stride": self._stride,
