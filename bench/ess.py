@@ -1,25 +1,28 @@
-"""Effective samples per second against Pyro's and NumPyro's NUTS: ``python -m bench.ess``.
+"""Effective samples per second beside compiled peers: ``python -m bench.ess [--uci FOLDER]``.
 
-Every sampler gets one core and the same posterior. Its processor time counts everything after the
-imports: compilation, warm start and warm-up. Names of problems as arguments run only those.
+Every sampler gets one core, the same posterior, and as many chains and draws. Processor time counts
+warm-up, and for softleap a whole call of ``fit``. It does not count imports or compilation.
 """
 
 from __future__ import annotations
 
+import argparse
 import os
-import sys
 import time
 import warnings
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from arviz_stats.base import array_stats
 
-from bench import ess_samplers
+from bench import ess_gibbs, ess_samplers
 from bench.ess_problems import Array, Problem, problems
 from bench.ess_samplers import Sampler
+
+SEEDS = 1, 2, 3
+_NETWORK_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,8 @@ class Result:
     values: Array  # (chains, draws, quantities)
 
     def ess(self, method: str = "bulk") -> Array:
-        """Summed over the chains, so that runs with different numbers of them compare."""
-        each = [array_stats.ess(c[None], 0, 1, method=method) for c in self.values]
-        return np.sum(each, axis=0)
+        options = {"prob": (0.05, 0.95)} if method == "tail" else {}
+        return array_stats.ess(self.values, 0, 1, method=method, **options)
 
     def distance(self, other: Result) -> float:
         """The means' root mean square difference in standard errors: near 1 if they agree."""
@@ -46,60 +48,70 @@ def measure(problem: Problem, sampler: Sampler, seed: int) -> Result:
     return Result(seconds, problem.quantities(draws).astype(np.float64))
 
 
-def contenders(problem: Problem) -> dict[str, Sampler]:
-    """The peers run with each setting that came out best on some measure."""
-    pyro, numpyro = (
-        partial(f, problem) for f in (ess_samplers.pyro_nuts, ess_samplers.numpyro_nuts)
-    )
-    found = {"softleap": ess_samplers.softleap_fit(problem)}
-    if problem.held_out is not None:  # too many weights for a dense mass
-        found["Pyro, depth 8"] = pyro(chains=1, dense=False, depth=8)
-        for depth in (7, 10):
-            found[f"NumPyro, depth {depth}"] = numpyro(chains=1, dense=False, depth=depth)
-        return found
-    for mass, method in (("diagonal", "sequential"), ("dense", "vectorized")):
-        if mass == "diagonal" or problem.name == "lasso":  # elsewhere dense is slower for Pyro
-            found[f"Pyro, {mass}"] = pyro(chains=1, dense=mass == "dense")
-        compiled = numpyro(chains=4, dense=mass == "dense", method=method)
-        found[f"NumPyro, {mass}"] = found[f"NumPyro, {mass}, second call"] = compiled
-    return found
+def peers(problem: Problem) -> dict[str, Sampler]:
+    if problem.inclusion < 1:
+        return {"Gibbs, Numba": ess_gibbs.gibbs(problem)}
+    nutpie, numpyro = ess_samplers.nutpie_nuts(problem), ess_samplers.numpyro_nuts
+    if problem.is_network:  # too many weights for a dense mass
+        return {
+            "nutpie": nutpie(low_rank=False, depth=_NETWORK_DEPTH),
+            "NumPyro": numpyro(problem, dense=False, vectorized=False, depth=_NETWORK_DEPTH),
+        }
+    return {
+        "nutpie, diagonal": nutpie(low_rank=False),
+        "nutpie, low rank": nutpie(low_rank=True),
+        "NumPyro, diagonal": numpyro(problem, dense=False, vectorized=False),
+        "NumPyro, dense": numpyro(problem, dense=True, vectorized=False),
+        "NumPyro, dense, vectorized": numpyro(problem, dense=True, vectorized=True),
+    }
 
 
-def report(problem: Problem) -> None:
-    ours = None
-    for seed, (name, sampler) in enumerate(contenders(problem).items()):
-        result = measure(problem, sampler, seed)
-        ours = ours or result
-        ess = result.ess()
-        least, median = (pick(ess) / result.seconds for pick in (np.min, np.median))
-        ratios = [pick(ours.ess()) / ours.seconds for pick in (np.min, np.median)]
-        chains = len(result.values)
-        rhat = f"{array_stats.rhat(result.values, 0, 1).max():.3f}" if chains > 1 else "-"
+def report(problem: Problem, with_peers: bool) -> None:
+    samplers = {
+        "softleap": ess_samplers.softleap_fit(problem),
+        **(peers(problem) if with_peers else {}),
+    }
+    runs = [{name: measure(problem, s, seed) for name, s in samplers.items()} for seed in SEEDS]
+
+    def rates(name: str, method: str) -> Array:
+        return np.array([run[name].ess(method).min() / run[name].seconds for run in runs])
+
+    for name in samplers:
+        bulk, tail = rates(name, "bulk"), rates(name, "tail")
+        ratios = (
+            rates("softleap", "bulk").mean() / bulk.mean(),
+            rates("softleap", "tail").mean() / tail.mean(),
+        )
+        rhat = max(array_stats.rhat(run[name].values, 0, 1).max() for run in runs)
         print(
-            f"| {problem.name} | {name} | {chains} | {result.seconds:.1f} | {least:.1f} "
-            f"| {median:.1f} | {ratios[0] / least:.2f}, {ratios[1] / median:.2f} | {rhat} "
-            f"| {result.distance(ours):.1f} |",
+            f"| {problem.name} | {name} | {np.mean([run[name].seconds for run in runs]):.2f} "
+            f"| {bulk.mean():,.1f} ({bulk.min():,.0f} to {bulk.max():,.0f}) | {tail.mean():,.1f} "
+            f"| {ratios[0]:.1f}, {ratios[1]:.1f} | {rhat:.3f} "
+            f"| {np.mean([run[name].distance(run['softleap']) for run in runs]):.1f} |",
             flush=True,
         )
 
 
-def main(names: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--uci", type=Path, help="the folder that bench.uci takes")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    given = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # XLA sizes its thread pool by this
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    every = problems()
-    # A short run of each library first, for the modules that it imports on first use.
-    for sampler in list(contenders(replace(every[0], draws=10, warmup=10)).values())[:3]:
-        sampler(0)
+    every = problems(given.uci)
+    ess_samplers.softleap_fit(every[0])(0)  # for the modules that it imports on first use
     print(
-        "| Posterior | Sampler | Chains | Seconds | Least ESS/s | Median ESS/s "
-        "| softleap's ratios | R-hat | Distance |\n" + "|---" * 9 + "|"
+        "| Posterior | Sampler | Seconds | Least bulk ESS/s | Least tail ESS/s "
+        "| softleap's ratios | R-hat | Distance |\n" + "|---" * 8 + "|"
     )
     for problem in every:
-        if not names or problem.name in names:
-            report(problem)
+        if not given.names or problem.name in given.names:
+            report(problem, not given.alone)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -79,9 +79,10 @@ def row(fits: list[dict[str, Any]]) -> str:
         return f"{values.mean():.2f} ± {values.std() / max(len(values) - 1, 1) ** 0.5:.2f}"
 
     left_out = [fit["left out"]["coverage"] for fit in fits if fit["left out"]]
+    won = (-column("nll") > column("dropout")).sum()
     cells = [
         f"{fits[0]['name']} | {fits[0]['rows']:,} | {with_error(-column('nll'))}",
-        f"{with_error(column('dropout'))} | {(-column('nll') > column('dropout')).sum()} of {len(fits)}",
+        f"{with_error(column('dropout'))} | {won} of {len(fits)}",
         f"{column('coverage').mean():.1%} | {f'{np.mean(left_out):.1%}' if left_out else '-'}",
         f"{column('rhat').min():.2f} to {column('rhat').max():.2f} | {column('ess').mean():.0f}",
         f"{column('divergent').mean():.1%} | {column('processor').mean():.0f}",

@@ -111,3 +111,11 @@ def test_nshmc_learns_a_dense_mass_and_its_checkpoints_keep_it(pause):
     assert torch.equal(loaded.run(50), expected)
     assert torch.equal(copied.run(50), expected)
     assert original.sampler.info.leapfrog_steps < 8
+
+
+def test_a_spike_that_is_given_later_ends_the_dense_mass():
+    case = Optimized()
+    case.run(105)
+    case.sampler.param_groups[0]["prior"] = sl.SpikeSlab(1.0, 0.5)
+    start = case.run(1)
+    assert not torch.equal(case.run(30), start)

@@ -17,7 +17,6 @@ from torch import Tensor
 from softleap.mcmc import geometry
 from softleap.mcmc.geometry import Block
 from softleap.mcmc.hyperparameters import Array
-from softleap.priors import SpikeSlab
 
 MOST_WEIGHTS = 512
 _DRAWS_PER_WEIGHT = 1.25
@@ -27,13 +26,9 @@ _SMALLEST_EIGENVALUE = 1e-14  # over the largest
 
 
 def suits(blocks: Sequence[Block], chains: int, draws: int) -> bool:
-    """Whether so many draws could show the correlations. Zeros would hide them."""
+    """Whether so many draws could show the correlations."""
     size = sum(block.weight.numel() for block in blocks) // chains
-    return (
-        1 < size <= min(MOST_WEIGHTS, draws / _DRAWS_PER_WEIGHT)
-        and blocks[0].weight.is_cpu
-        and not any(isinstance(block.prior, SpikeSlab) for block in blocks)
-    )
+    return 1 < size <= min(MOST_WEIGHTS, draws / _DRAWS_PER_WEIGHT) and blocks[0].weight.is_cpu
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:

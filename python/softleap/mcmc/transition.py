@@ -17,6 +17,7 @@ from softleap.mcmc.geometry import Block
 from softleap.mcmc.hyperparameters import Array, Hyperparameters
 from softleap.mcmc.phase_space import PhaseSpace
 from softleap.mcmc.trajectory import Leap, Target, Trajectory
+from softleap.priors import SpikeSlab
 
 __all__ = ["Chains", "Outcome", "Settings", "Target"]
 
@@ -87,7 +88,10 @@ class Chains:
         self._readout = self._space.readout
         draws = warmup.longest_window(settings.warmup) * (count if settings.pooled else 1)
         self.correlations = correlations.Correlations(blocks, count, settings.pooled)
-        self._may_be_dense = self._adapts_mass and correlations.suits(blocks, count, draws)
+        # Zeros would hide the correlations, and a dense mass cannot move their latents.
+        is_sparse = any(isinstance(prior, SpikeSlab) for prior in priors)
+        self._takes_root = self._adapts_mass and not is_sparse
+        self._may_be_dense = self._takes_root and correlations.suits(blocks, count, draws)
         self._rng = np.random.Generator(np.random.Philox(key=seed))
         self._rng_state: Any = self._rng.bit_generator.state
 
@@ -109,7 +113,7 @@ class Chains:
         steps = int(self.mean_steps * (1 + _LENGTH_JITTER * (2 * length - 1)) + rounding)
         steps = self.settings.leapfrog_steps or max(steps, 1)
 
-        settings, root = self.settings, self.correlations.root
+        settings, root = self.settings, self.correlations.root if self._takes_root else None
         warming_up = self.transitions < settings.warmup
         leap = Leap(self.seed, self.attempts, steps, step_size, settings.temperature, root)
         learns = warming_up or self.transitions == 0

@@ -21,8 +21,8 @@ from softleap.posterior.ensemble import Ensemble
 from softleap.posterior.metrics import labelled
 
 _MOST_DRAWS = 250  # of each chain
+_FEWEST_EFFECTIVE_DRAWS = 4  # likewise
 _MOST_VALUES = 1 << 22
-_FEWEST_EFFECTIVE_DRAWS = 10
 
 
 def _averaged(likelihood: Likelihood, group: Group, y: Tensor) -> Tensor:
@@ -62,10 +62,11 @@ def coverage(ensemble: Ensemble, likelihood: Likelihood, source: Source) -> dict
         parts = [(likelihood.log_densities(g, y), _averaged(likelihood, g, y)) for g in groups]
         logs, values = map(torch.cat, zip(*parts, strict=True))
         logs = logs.reshape(chains, -1, len(y), logs[0, 0].numel()).sum(3)
-        weights = (-logs).softmax(1).clamp_max(logs.shape[1] ** -0.5)
+        weights = (-logs).softmax(1)
+        rough.append(weights.square().sum(1).mean(0) > 1 / _FEWEST_EFFECTIVE_DRAWS)
+        weights.clamp_max_(logs.shape[1] ** -0.5)
         weights = (weights / weights.sum(1, keepdim=True)).flatten(0, 1) / chains
         covered.append(_covered(likelihood, (weights[..., None] * values).sum(0), y))
-        rough.append(weights.square().sum(0) > 1 / _FEWEST_EFFECTIVE_DRAWS)
     return {
         "coverage": float(torch.cat(covered).mean()),
         "rough": float(torch.cat(rough).double().mean()),
