@@ -82,16 +82,14 @@ class Hyperparameters:
         # Laplace and Normal share one form: energy = statistic / scale**power.
         self._power = 1.0 + self._normal
         self._hyper_rate = column(hyper_scales) ** self._power
-        self._coefficient = b"", self.scale
+        self._known_scales, self._known = b"", (self.scale, self.scale)
         self._any_scale = bool(self.infers_scale.any())
         self._any_inclusion = bool(self.infers_inclusion.any())
 
     @property
     def kernel_settings(self) -> Array:
         """The settings of the ``ENERGY`` kernel."""
-        settings = np.empty((*self.scale.shape, 3))
-        settings[..., 0], settings[..., 1], settings[..., 2] = self._force, self.scale, self.shape
-        return settings
+        return self._for_scales()[0]
 
     @property
     def threshold(self) -> Array:
@@ -101,9 +99,17 @@ class Hyperparameters:
     @property
     def coefficient(self) -> Array:
         """The prior's energy per unit of its statistic."""
-        if (scales := self.scale.tobytes()) != self._coefficient[0]:  # fixed scales are common
-            self._coefficient = scales, energy_coefficient(self._force, self.scale, self.shape)
-        return self._coefficient[1]
+        return self._for_scales()[1]
+
+    def _for_scales(self) -> tuple[Array, Array]:
+        """Kept while the scales stay the same: it would be much of a small model's transition."""
+        if (scales := self.scale.tobytes()) != self._known_scales:
+            settings = np.empty((*self.scale.shape, 3))
+            settings[..., 0], settings[..., 1] = self._force, self.scale
+            settings[..., 2] = self.shape
+            self._known = settings, energy_coefficient(self._force, self.scale, self.shape)
+            self._known_scales = scales
+        return self._known
 
     def information(self, temperature: float = 1.0) -> Array:
         """About the mean squared slope of each prior: the curvature it lends to the posterior."""

@@ -219,9 +219,9 @@ class Chains:
         """Each chain's Hamiltonian before and after the trajectory, with the true kinked prior."""
         readout = self._readout
         with np.errstate(all="ignore"):
-            potential = (readout.terms * target.term_weights).sum(2)
-            potential += (readout.statistic * self.hyper.coefficient).sum(1)
-            total = potential / self.settings.temperature + readout.kinetic.sum(1)
+            potential = np.vecdot(readout.terms, target.term_weights)
+            potential += np.vecdot(readout.statistic, self.hyper.coefficient, axis=-2)
+            total = potential / self.settings.temperature + np.add.reduce(readout.kinetic, 1)
         energies: list[list[float]] = total.tolist()
         return energies
 
