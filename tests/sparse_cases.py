@@ -64,7 +64,8 @@ def _draw_layer(rng, shape):
         return norm(channels, affine=bias)
     if not dimensions:
         if kind == "residual":
-            return Residual(nn.Linear(channels, channels), rng.choice([nn.Identity(), nn.Tanh()]))
+            block = Residual(nn.Linear(width, width), rng.choice([nn.Identity(), nn.Tanh()]))
+            return nn.Sequential(nn.Linear(channels, width), block)
         return nn.Linear(channels, width, bias)
     convolution = (nn.Conv1d, nn.Conv2d)[dimensions - 1]
     if kind == "residual":

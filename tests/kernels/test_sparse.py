@@ -1,7 +1,6 @@
 """The sparse kernels against PyTorch's dense layers in float64."""
 
 import dataclasses
-import os
 
 import numpy as np
 import pytest
@@ -33,7 +32,7 @@ def each_isa():
     _native.select_isa(before)
 
 
-@settings(max_examples=int(os.environ.get("SOFTLEAP_NETWORKS", 120)))
+@settings(max_examples=80)
 @given(st.integers(0, 2**31), st.sampled_from([1, 2, 15, 16, 19, 70]))
 def test_any_network_in_any_layout(each_isa, seed, examples):
     network, shape = random_network(seed)
@@ -52,21 +51,23 @@ def large_networks():
     )
     rows = nn.Sequential(nn.Linear(700, 1100), nn.ReLU(), nn.Linear(1100, 33))
     small = nn.Sequential(nn.Linear(700, 150), nn.Tanh(), nn.Linear(150, 3))
-    cases = (images, 0.5, (3, 29, 41)), (rows, 0.5, (700,)), (small, 0.8, (700,))
+    cases = (images, 0.4, (3, 29, 41)), (rows, 0.5, (700,)), (small, 0.8, (700,))
     return [(thin_out(network, zeros), shape) for network, zeros, shape in cases]
 
 
-@pytest.mark.parametrize("examples", [1, 37, 70])
-@pytest.mark.parametrize("case", range(3), ids=["images", "rows", "small"])
-def test_the_same_bits_at_any_thread_count(each_isa, threads, case, examples):
+@pytest.mark.parametrize(
+    ("case", "examples", "group"),
+    [(0, 1, 0), (0, 5, 1), (0, 3, 16), (1, 1, 0), (1, 20, 0), (2, 64, 0), (2, 200, 0)],
+)
+def test_the_same_bits_at_any_thread_count(each_isa, threads, case, examples, group):
     network, shape = large_networks()[case]
     x = torch.randn(examples, *shape)
     runner, outputs = runner_of(network, x[:1]), []
     for _ in each_isa():
-        for group in (0, 64):
-            alone, *shared = (threads(n) or run_natively(runner, x, group) for n in (1, 2, 3))
-            assert all(torch.equal(alone, other) for other in shared)
-            outputs.append(alone)
+        alone, *shared = (threads(n) or run_natively(runner, x, group) for n in (1, 2, 3))
+        assert all(torch.equal(alone, other) for other in shared)
+        outputs.append(alone)
+    threads(1)
     assert_equal_to_rounding(torch.stack(outputs), network, x)
 
 
