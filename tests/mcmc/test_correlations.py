@@ -118,4 +118,5 @@ def test_a_spike_that_is_given_later_ends_the_dense_mass():
     case.run(105)
     case.sampler.param_groups[0]["prior"] = sl.SpikeSlab(1.0, 0.5)
     start = case.run(1)
+    assert case.sampler.info.warming_up
     assert not torch.equal(case.run(30), start)

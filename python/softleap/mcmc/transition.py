@@ -90,8 +90,8 @@ class Chains:
         self.correlations = correlations.Correlations(blocks, count, settings.pooled)
         # Zeros would hide the correlations, and a dense mass cannot move their latents.
         is_sparse = any(isinstance(prior, SpikeSlab) for prior in priors)
-        self._takes_root = self._adapts_mass and not is_sparse
-        self._may_be_dense = self._takes_root and correlations.suits(blocks, count, draws)
+        self.takes_root = self._adapts_mass and not is_sparse
+        self._may_be_dense = self.takes_root and correlations.suits(blocks, count, draws)
         self._rng = np.random.Generator(np.random.Philox(key=seed))
         self._rng_state: Any = self._rng.bit_generator.state
 
@@ -113,7 +113,7 @@ class Chains:
         steps = int(self.mean_steps * (1 + _LENGTH_JITTER * (2 * length - 1)) + rounding)
         steps = self.settings.leapfrog_steps or max(steps, 1)
 
-        settings, root = self.settings, self.correlations.root if self._takes_root else None
+        settings, root = self.settings, self.correlations.root if self.takes_root else None
         warming_up = self.transitions < settings.warmup
         leap = Leap(self.seed, self.attempts, steps, step_size, settings.temperature, root)
         learns = warming_up or self.transitions == 0
@@ -220,7 +220,7 @@ class Chains:
         readout = self._readout
         with np.errstate(all="ignore"):
             potential = np.vecdot(readout.terms, target.term_weights)
-            potential += np.vecdot(readout.statistic, self.hyper.coefficient, axis=-2)
+            potential += np.vecdot(readout.statistic.mT, self.hyper.coefficient.T)
             total = potential / self.settings.temperature + np.add.reduce(readout.kinetic, 1)
         energies: list[list[float]] = total.tolist()
         return energies

@@ -246,6 +246,10 @@ class NSHMC(KernelOptimizer):
             numbers = [value for value in first["tuning"] if not isinstance(value, tuple | list)]
             chains.tunings, chains.mean_steps = [Tuning(*numbers)], first["mean_steps"]
             self._resume_correlations(chains.correlations, *first["tuning"][len(numbers) :])
+            if self._root[0] and (chains.correlations.root is None or not chains.takes_root):
+                # The step was tuned for a dense mass, which these parameters or priors rule out.
+                chains.correlations.set_root(None)
+                chains.transitions, self._root = 0, ((), None)
         for row, (group, place) in enumerate(places):
             if hyper.infers_scale[row, 0] and group["scale"][place]:
                 hyper.scale[row, 0] = group["scale"][place]
