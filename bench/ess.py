@@ -41,11 +41,17 @@ class Result:
         return float(np.sqrt(np.mean(difference**2 / variance)))
 
 
-def measure(problem: Problem, sampler: Sampler, seed: int) -> Result:
+def measure(problem: Problem, sampler: Sampler, seed: int, kept: Path | None) -> Result:
+    if kept and kept.exists():
+        with np.load(kept) as found:
+            return Result(float(found["seconds"]), found["values"])
     start = time.process_time()
     draws = sampler(seed)
     seconds = time.process_time() - start
-    return Result(seconds, problem.quantities(draws).astype(np.float64))
+    result = Result(seconds, problem.quantities(draws).astype(np.float64))
+    if kept:
+        np.savez(kept, **vars(result))
+    return result
 
 
 def peers(problem: Problem) -> dict[str, Sampler]:
@@ -66,12 +72,17 @@ def peers(problem: Problem) -> dict[str, Sampler]:
     }
 
 
-def report(problem: Problem, with_peers: bool) -> None:
-    samplers = {
-        "softleap": ess_samplers.softleap_fit(problem),
-        **(peers(problem) if with_peers else {}),
-    }
-    runs = [{name: measure(problem, s, seed) for name, s in samplers.items()} for seed in SEEDS]
+def report(problem: Problem, folder: Path | None) -> None:
+    samplers = {"softleap": ess_samplers.softleap_fit(problem), **peers(problem)}
+    runs = [
+        {
+            name: measure(
+                problem, sampler, seed, folder and folder / f"{problem.name} {name} {seed}.npz"
+            )
+            for name, sampler in samplers.items()
+        }
+        for seed in SEEDS
+    ]
 
     def rates(name: str, method: str) -> Array:
         return np.array([run[name].ess(method).min() / run[name].seconds for run in runs])
@@ -96,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--uci", type=Path, help="the folder that bench.uci takes")
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, so that it can resume")
     given = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # XLA sizes its thread pool by this
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
@@ -110,7 +121,7 @@ def main() -> None:
     )
     for problem in every:
         if not given.names or problem.name in given.names:
-            report(problem, not given.alone)
+            report(problem, given.keep)
 
 
 if __name__ == "__main__":

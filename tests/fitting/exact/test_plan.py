@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import softleap as sl
-from softleap.fitting.exact.plan import is_affordable
+from softleap.fitting.exact import plan
 from softleap.fitting.preparation import prepare
 
 never_warns = pytest.mark.filterwarnings("error::softleap.SamplingWarning")
@@ -48,7 +48,7 @@ def mlp(inputs, width, activation=nn.ReLU):
 def test_auto_goes_by_what_a_gradient_really_costs(make, shape, likelihood, is_exact):
     torch.manual_seed(0)
     problem = prepare(make(), (torch.randn(shape), torch.randn(shape[0])), likelihood)
-    assert is_affordable(problem, "auto") == is_exact
+    assert plan.is_affordable(problem, "auto") == is_exact
 
 
 @never_warns
@@ -89,3 +89,30 @@ def test_a_default_fit_stops_once_its_chains_have_mixed():
     assert summary.draws <= 1000
     assert summary.rhat < 1.05
     assert summary.ess > 200
+
+
+def test_chains_that_stay_apart_go_on_until_the_budget_is_spent_and_a_seed_reproduces():
+    class Root(nn.Module):
+        """Its sign is in no way known, and the chains start on both sides of a high wall."""
+
+        def __init__(self):
+            super().__init__()
+            self.root = nn.Parameter(torch.zeros(1))
+
+        def forward(self, x):
+            return x * self.root
+
+    def squared(output, y):
+        return 50 * (output[:, 0] ** 2 - y).square().sum()
+
+    def run(seconds):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            pytest.warns(sl.SamplingWarning, match="disagree"),
+        ):
+            patch.setattr(plan, "TORCH_BUDGET", seconds)
+            return fit(Root(), np.ones((20, 1)), np.ones(20), squared, chains=16).draws["root"]
+
+    short, long = run(0.05), run(0.1)
+    assert 250 <= short.shape[1] < long.shape[1] < plan.MOST_DRAWS
+    assert torch.equal(short, long[:, : short.shape[1]])

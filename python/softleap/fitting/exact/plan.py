@@ -6,7 +6,7 @@ same draws on a machine of any speed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
@@ -30,10 +30,11 @@ _NATIVE_TRANSITION, _TORCH_TRANSITION = 20e-6, 60e-6
 _VISIT, _VISITED_ROW = 30e-9, 0.1e-9
 _NATIVE_UNIT = {"none": 4, "relu": 7}  # multiply-adds that an activation is worth
 _NATIVE_SMOOTH_UNIT = 16
+_GATED_SHARE = 0.8  # a closed feature's weights still move, and its gate is still offered a switch
 _CALLS_PER_TIME_STEP = 12
 
 # A chain's budget. A network that costs more gets a fixed number of gradients.
-_NATIVE_BUDGET, _TORCH_BUDGET = 3.0, 12.0
+NATIVE_BUDGET, TORCH_BUDGET = 3.0, 12.0
 _FEWEST_TRANSITIONS = 150  # of warm-up, and of draws
 _FIRST_CHECK = 250
 _TRAJECTORY = 5.5e-3
@@ -45,6 +46,7 @@ _SINGLE_LAYER_ALLOWANCE = 10
 
 
 def native_cost(problem: Problem, network: Network) -> float:
+    """With every feature in use."""
     summary = native.summary_rows(problem, network)
     work = sum(
         (layer.inputs + _NATIVE_UNIT.get(layer.function, _NATIVE_SMOOTH_UNIT)) * layer.outputs
@@ -115,16 +117,18 @@ class Plan:
     most_steps: int
     warmup: int
     first_draws: int  # after which the diagnostics first have a say
+    gated_cost: float = 0.0  # the part of a step's that closed gates save
 
-    def cost(self, transitions: int, steps: float) -> float:
-        return transitions * self.transition_cost + steps * self.step_cost
+    def cost(self, steps: float, closed: float = 0.0) -> float:
+        """Of a transition, with that share of the gates closed."""
+        return self.transition_cost + steps * (self.step_cost - closed * self.gated_cost)
 
 
 def make_plan(problem: Problem, network: Network | None, batched: bool) -> Plan:
     """``network`` is given if it runs natively."""
     step = torch_cost(problem, batched) if network is None else native_cost(problem, network)
     transition = step + (_TORCH_TRANSITION if network is None else _NATIVE_TRANSITION)
-    budget = _TORCH_BUDGET if network is None else _NATIVE_BUDGET
+    budget = TORCH_BUDGET if network is None else NATIVE_BUDGET
     # A network always has a direction too slow to cross, so its trajectories take all they are
     # allowed. Cheap gradients are allowed more.
     most_steps = int(np.clip(_TRAJECTORY / step, *_STEP_LIMITS))
@@ -132,7 +136,13 @@ def make_plan(problem: Problem, network: Network | None, batched: bool) -> Plan:
         affordable = int(budget / (transition + step * most_steps / 1.5))
         warmup = int(np.clip(affordable // 4, _FEWEST_TRANSITIONS, 300))
         first = int(np.clip(affordable - warmup, _FEWEST_TRANSITIONS, _FIRST_CHECK))
-        return Plan(step, transition, budget, most_steps, warmup, first)
+        gated = 0.0
+        if network is not None and network.gates is not None:
+            shut = replace(
+                network, layers=[network.layers[0]._replace(inputs=0), *network.layers[1:]]
+            )
+            gated = _GATED_SHARE * (step - native_cost(problem, shut))
+        return Plan(step, transition, budget, most_steps, warmup, first, gated)
     if network is not None:
         rows = native.summary_rows(problem, network) or problem.data.size
         transition += sum(problem.model.sparse_sizes) * (_VISIT + _VISITED_ROW * rows)

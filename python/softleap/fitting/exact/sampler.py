@@ -10,7 +10,7 @@ import torch
 from softleap._support.files import section, under
 from softleap._support.seeding import seeded
 from softleap.fitting.exact import native
-from softleap.fitting.exact.blocks import make_blocks
+from softleap.fitting.exact.blocks import make_blocks, selector
 from softleap.fitting.exact.pace import Pace
 from softleap.fitting.exact.plan import (
     DEFAULT_CHAINS,
@@ -60,16 +60,17 @@ class ExactSampler:
         self._plan = plan = make_plan(
             problem, network if self._is_native else None, isinstance(potential, ReplayedPotential)
         )
+        self._gates = selector(problem, network) if plan.gated_cost else None
 
         room = options.draws or problem.affordable_draws(count, MOST_DRAWS)
         self._goal = options.draws or min(plan.first_draws, room)
         self._thinning = 1 if options.draws else plan.first_draws // self._goal
         usual = min(max(options.draws, 150), plan.warmup) if options.draws else plan.warmup
-        warmup, self._leapfrogs = options.warmup or usual, 0
+        warmup, self._spent, self._closed = options.warmup or usual, 0.0, 0.0
         if state is not None:
             warmup, self._thinning = state.plain["warmup"], state.plain["thinning"]
             self._goal = options.draws or state.plain["reached"]["draws"]
-            self._leapfrogs = state.plain["leapfrogs"]
+            self._spent, self._closed = state.plain["spent"], state.plain["closed"]
         self.train_nll = math.nan
 
         single = is_single_layer(problem)
@@ -128,7 +129,7 @@ class ExactSampler:
             with seeded(self._options.seed, self._problem.model.device):
                 warm_start(self._potential, self._network, self._settings.backend)
         end = min(self.steps, (self.step // self._milestone + 1) * self._milestone)
-        stretch = _ADVANCE_SECONDS / self._plan.cost(1, self._chains.mean_steps)
+        stretch = _ADVANCE_SECONDS / self._plan.cost(self._chains.mean_steps)
         for _ in range(min(end - self.step, math.ceil(stretch))):
             terms = self._transition()
         nll = self._problem.noise.nll(terms, self._sigma).mean()
@@ -140,7 +141,9 @@ class ExactSampler:
         done, settings, noise = self.step, self._settings, self._problem.noise
         verify = not self._is_native and done in (0, settings.warmup)
         outcome = self._chains.transition(self._potential, verify)
-        self._leapfrogs += outcome.leapfrog_steps
+        if (gates := self._gates) is not None:
+            self._closed = 1 - float(outcome.nonzero[gates].sum()) / self._weights[gates].numel()
+        self._spent += self._plan.cost(outcome.leapfrog_steps, self._closed)
         if noise.is_inferred:
             sigma = noise.redrawn(self._sigma, outcome.terms, outcome.rng, settings.temperature)
             # A warm start may interpolate the data, and a noise near 0 recovers very slowly.
@@ -156,9 +159,8 @@ class ExactSampler:
     def _next_goal(self) -> int:
         """The draws to reach before the next look at the diagnostics; the same ones to stop."""
         plan, goal, store = self._plan, self._goal, self._recorder.flush()
-        each = self._thinning * plan.cost(1, self._chains.mean_steps)
-        left = plan.budget - plan.cost(self.step, self._leapfrogs)
-        most = min(store.capacity, goal + int(max(left, 0) / each))
+        each = self._thinning * plan.cost(self._chains.mean_steps, self._closed)
+        most = min(store.capacity, goal + int(max(plan.budget - self._spent, 0) / each))
         if goal < DEFAULT_DRAWS <= most and DEFAULT_DRAWS * each <= _CHEAP_SHARE * plan.budget:
             return DEFAULT_DRAWS
         if most < 1.1 * goal:
@@ -189,7 +191,8 @@ class ExactSampler:
         store, (tensors, chains) = self._recorder.flush(), self._chains.state_dict()
         plain = {
             "reached": {"draws": self._goal},
-            "leapfrogs": self._leapfrogs,
+            "spent": self._spent,
+            "closed": self._closed,
             "warmup": self._settings.warmup,
             "thinning": self._thinning,
             "chains": chains,
