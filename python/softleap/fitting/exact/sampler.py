@@ -34,6 +34,7 @@ from softleap.posterior.store import DrawStore
 
 # A network's curvature drifts after warm-up, and a single layer's extra steps are nearly free.
 _TARGET_ACCEPT, _SINGLE_LAYER_TARGET_ACCEPT = 0.85, 0.9
+_GATED_TARGET_ACCEPT = 0.95  # a gate trades size with its weights, and their curvature follows
 _CHEAP_SHARE = 0.15  # of the budget: for so little, a fit goes on to the default number of draws
 _MILESTONES = 25
 _SCORED_DRAWS = 8  # of each chain, at a milestone
@@ -75,6 +76,8 @@ class ExactSampler:
 
         single = is_single_layer(problem)
         accept = _SINGLE_LAYER_TARGET_ACCEPT if single else _TARGET_ACCEPT
+        if network is not None and network.gates is not None:
+            accept = _GATED_TARGET_ACCEPT
         self._settings = Settings(
             backend=options.backend,
             warmup=warmup,
