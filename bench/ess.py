@@ -22,7 +22,7 @@ from bench.ess_problems import Array, Problem, problems
 from bench.ess_samplers import Sampler
 
 SEEDS = 1, 2, 3
-_NETWORK_DEPTH = 8
+_DEPTHS = {"digits": 7, "boston": 8}  # of NUTS's trees, which a network always fills
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def peers(problem: Problem) -> dict[str, Sampler]:
     nutpie, numpyro = ess_samplers.nutpie_nuts(problem), ess_samplers.numpyro_nuts
     if problem.is_network:  # too many weights for a dense mass
         return {
-            "nutpie": nutpie(low_rank=False, depth=_NETWORK_DEPTH),
-            "NumPyro": numpyro(problem, dense=False, vectorized=False, depth=_NETWORK_DEPTH),
+            "nutpie": nutpie(low_rank=False, depth=_DEPTHS[problem.name]),
+            "NumPyro": numpyro(problem, dense=False, vectorized=False, depth=_DEPTHS[problem.name]),
         }
     return {
         "nutpie, diagonal": nutpie(low_rank=False),

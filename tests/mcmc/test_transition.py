@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import softleap as sl
 from oracles import assert_means_agree, quadrature
+from softleap.kernels.network import Dense, Network, Rows
 from softleap.mcmc.geometry import Block, initial_state
 from softleap.mcmc.hyperparameters import draw_noise
+from softleap.mcmc.native import NativeTarget, NativeTrajectory
 from softleap.mcmc.trajectory import Leap, Readout
 from softleap.mcmc.transition import Chains, Settings
 
@@ -49,6 +51,19 @@ def separable(chains):
     return Regression(x, np.tile(CENTRES / SPREADS, (chains, 1)))
 
 
+class NativeSeparable(NativeTarget):
+    def __init__(self, chains):
+        self.weight, plain = torch.zeros(chains, 3), separable(1)
+        rows = Rows("gaussian", plain.x[0], plain.y.T)
+        super().__init__(Network([Dense(3, 1, 0)]), rows, [self.weight])
+        self.term_weights[...] = 0.5
+
+    def chains(self, prior, **settings):
+        blocks = [Block("weight", self.weight, prior, 1.0, initial_state(self.weight))]
+        trajectory = NativeTrajectory(self, blocks)
+        return Chains(blocks, Settings(**settings), 0, len(self.weight), trajectory=trajectory)
+
+
 def draws_of(target, chains, count):
     draws = []
     while len(draws) < count:
@@ -72,7 +87,8 @@ PRIORS = {
     [(name, {}) for name in PRIORS]
     + [(name, {"temperature": 0.3}) for name in ("normal", "pareto", "spike")],
 )
-def test_moments_and_zeros_match_quadrature(name, settings):
+@pytest.mark.parametrize("make", [separable, NativeSeparable], ids=["plain", "native"])
+def test_moments_and_zeros_match_quadrature(make, name, settings):
     prior, prior_energy, spike = PRIORS[name]
     temperature = settings.get("temperature", 1.0)
     expected = []
@@ -83,7 +99,7 @@ def test_moments_and_zeros_match_quadrature(name, settings):
 
         expected.append(quadrature(energy, atom=spike * np.exp(-energy(0.0))))
     expected = np.array(expected)
-    target = separable(64)
+    target = make(64)
     draws = draws_of(target, target.chains(prior, warmup=100, **settings), 300)
     assert_means_agree(np.concatenate([draws, draws**2], -1), expected[:, :2].T.ravel())
     if spike:
