@@ -22,13 +22,15 @@ class Buffer {
   static i64 padded(i64 size) { return (size + kLine - 1) / kLine * kLine; }
 
   explicit Buffer(i64 size = 0)
-      : data_(static_cast<T*>(::operator new(sizeof(T) * padded(size), kAlignment))) {
+      : data_(static_cast<T*>(::operator new(sizeof(T) * padded(size) + kGapBytes, kAlignment))) {
     std::fill_n(data_.get(), padded(size), T(0));
   }
 
   operator T*() const { return data_.get(); }
 
  private:
+  // The processor reads ahead past a buffer's end, and would take lines from another thread.
+  static constexpr size_t kGapBytes = 3072;
   static constexpr std::align_val_t kAlignment{kLineBytes};
   struct Free {
     void operator()(T* data) const { ::operator delete(data, kAlignment); }

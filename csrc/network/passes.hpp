@@ -43,7 +43,7 @@ struct Rows {
 };
 
 template <class T>
-struct Layer {
+struct alignas(kLineBytes) Layer {  // each chain writes to its own at every step
   int inputs, outputs;
   Activation activation;
   T rounding;        // if positive, a parabola replaces a ReLU within this distance of its kink

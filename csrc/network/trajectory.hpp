@@ -38,7 +38,7 @@ class Rules {
 };
 
 template <class T>
-class Trajectory {
+class alignas(kLineBytes) Trajectory {
  public:
   static constexpr int kSums = 3;  // of the energy rule
 
