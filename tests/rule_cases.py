@@ -88,7 +88,7 @@ def _stochastic_cases(force, prior, absent):
     settings = {
         "lr": 0.01, "beta1": 0.9, "beta2": 0.99, "temperature": 1, "num_data": 100,
         "warmup": 10, "max_heat": 0.5, "cutoff": -1, "tolerance": 1e-6, "regrowth": 0.3,
-        "prune_decay": 2, **prior,
+        "decay": 2, **prior,
     }  # fmt: skip
     yield Case(f"stochastic-{force.name}", rules.STOCHASTIC_STEP, settings, absent)
     if force == Force.SPIKE_SLAB:

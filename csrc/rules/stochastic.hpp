@@ -26,7 +26,7 @@ struct StochasticStep : Rule {
 
   // A cutoff of 0 or more prunes by score; below 0, `threshold` is a soft threshold.
   SOFTLEAP_SETTINGS(lr, beta1, beta2, temperature, num_data, warmup, max_heat, force, scale, shape,
-                    threshold, cutoff, tolerance, regrowth, prune_decay);
+                    threshold, cutoff, tolerance, regrowth, decay);
 
   Prior<V> prior;
   V root_lr, beta1, gain1, decay2, gain2, floor, heat_gain, noise_gain;
@@ -56,7 +56,7 @@ struct StochasticStep : Rule {
     cutoff = splat<V>(s.cutoff);
     tolerance = splat<V>(s.tolerance);
     regrowth = splat<V>(s.regrowth);
-    shrink = splat<V>(1 - s.lr * s.prune_decay);
+    shrink = splat<V>(1 - s.lr * s.decay);
   }
 
   SOFTLEAP_INLINE bool needs_noise() const { return noisy; }
@@ -110,7 +110,6 @@ struct StochasticStep : Rule {
     if (prunes) {
       const V share = select(e.get(kWeight) == splat<V>(0), regrowth, splat<V>(1));
       force = fma(share, e.get(kGrad), force);
-      position = position * shrink;
     } else {
       force = force + e.get(kGrad);
     }
@@ -119,7 +118,7 @@ struct StochasticStep : Rule {
     if (noisy) impulse = fma(noise_gain, e.noise(), impulse);
     const V momentum = fma(gain1, impulse, beta1 * e.get(kMomentum));
     e.set(kMomentum, momentum);
-    e.carry(kPosition, position - step_size * momentum);
+    e.carry(kPosition, position * shrink - step_size * momentum);
   }
 
   template <class Element>

@@ -51,6 +51,21 @@ def test_at_temperature_zero_it_finds_the_mode_whatever_the_seed():
     torch.testing.assert_close(results[0], torch.tensor([0.8, -0.4, 0.0]), rtol=0, atol=1e-3)
 
 
+@each_backend
+def test_each_decay_acts_on_its_own_tensors_as_adamw_does(backend):
+    ours, theirs = ([nn.Parameter(randn(4, 4)), nn.Parameter(randn(4))] for _ in range(2))
+    sampler = pruner(
+        ours, 0.0, lr=0.1, prior=sl.Flat(), prune_decay=0.5, weight_decay=2.0, backend=backend
+    )
+    groups = [{"params": [p], "weight_decay": d} for p, d in zip(theirs, (0.5, 2.0), strict=True)]
+    for params, optimizer in ((ours, sampler), (theirs, torch.optim.AdamW(groups, 0.1))):
+        for _ in range(5):
+            for param in params:
+                param.grad = torch.zeros_like(param)
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_the_default_prior_lets_a_layer_of_zeros_grow():
     weight, target = torch.zeros(40, 100), 0.3 * randn(40, 100)
     sampler = sl.StochasticNSHMC([weight], num_data=1000, seed=0)

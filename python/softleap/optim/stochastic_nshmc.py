@@ -53,6 +53,8 @@ class StochasticNSHMC(KernelOptimizer):
         prune_vectors: whether ``sparsity`` also covers tensors of under two dimensions.
         regrowth: under ``sparsity``, the share of its gradient that a pruned weight's latent gets.
         prune_decay: under ``sparsity``, a weight decay on the latents, decoupled as in AdamW.
+        weight_decay: the same for the tensors that are not pruned. It is no part of ``prior``, so
+            a chain with it samples no stated posterior.
         max_heat: the most that gradient noise may add to any weight's temperature; a weight
             that it would heat more takes shorter steps. None is no limit.
         hyper_scale: the typical size of an inferred scale. None is ``1 / sqrt(fan-in)``.
@@ -76,6 +78,7 @@ class StochasticNSHMC(KernelOptimizer):
         prune_vectors: bool = False,
         regrowth: float = REGROWTH,
         prune_decay: float = PRUNE_DECAY,
+        weight_decay: float = 0.0,
         max_heat: float | None = None,
         hyper_scale: float | None = None,
         process_group: Ranks = None,
@@ -93,6 +96,7 @@ class StochasticNSHMC(KernelOptimizer):
             "prune_vectors": prune_vectors,
             "regrowth": regrowth,
             "prune_decay": prune_decay,
+            "weight_decay": weight_decay,
             "max_heat": max_heat,
             "hyper_scale": hyper_scale,
             "backend": backend,
@@ -110,7 +114,7 @@ class StochasticNSHMC(KernelOptimizer):
     def _check_group(self, group: Group) -> None:
         if group["num_data"] is None:
             raise TypeError("StochasticNSHMC needs num_data, the number of training examples")
-        check_rates(group, "lr", "temperature", "regrowth", "prune_decay")
+        check_rates(group, "lr", "temperature", "regrowth", "prune_decay", "weight_decay")
         check_betas(group)
         for name in ("num_data", "max_heat", "hyper_scale"):
             if group[name] is not None and not 0 < group[name] < math.inf:
@@ -179,7 +183,6 @@ class StochasticNSHMC(KernelOptimizer):
             limits = (group["warmup"], group["max_heat"] or math.inf)
             shared = (float(group["lr"]), beta1, beta2, temperature, num_data, *limits)
             has_target, vectors = group["sparsity"] is not None, group["prune_vectors"]
-            rates = group["regrowth"], group["prune_decay"]
             terms = group_priors.kernel_terms(group)
             for param, own, cutoff in zip(group["params"], terms, group["cutoffs"], strict=True):
                 if param.grad is None:
@@ -188,7 +191,7 @@ class StochasticNSHMC(KernelOptimizer):
                 values += shared
                 values += own
                 values += (cutoff if prunes else NO_CUTOFF, LATENT_TOLERANCE.get(param.dtype, 0))
-                values += rates
+                values += (group["regrowth"], group["prune_decay" if prunes else "weight_decay"])
                 latents.append(states[len(latents)]["latent"] if prunes or own[3] else None)
         return array("d", values), latents
 

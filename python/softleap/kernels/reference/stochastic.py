@@ -36,7 +36,7 @@ def stochastic_step(
     cutoff: float,
     tolerance: float,
     regrowth: float,
-    prune_decay: float,
+    decay: float,
 ) -> None:
     """A ``cutoff`` of 0 or more prunes by score; below 0, ``threshold`` is a soft threshold."""
     prunes = cutoff >= 0
@@ -67,7 +67,6 @@ def stochastic_step(
     push = slope(position, force, scale, shape) / num_data
     if prunes:
         push = push + torch.where(weight == 0, regrowth * grad, grad)
-        position = position * (1 - lr * prune_decay)
     else:
         push = push + grad
     if latent is not None and not prunes and 2 * step > warmup:
@@ -75,7 +74,7 @@ def stochastic_step(
     noise = 3**0.5 * coarse  # of variance 1
     impulse = step_size * push + (2 * temperature / num_data) ** 0.5 * noise
     momentum.mul_(beta1).add_(impulse, alpha=1 - beta1)
-    position = position - step_size * momentum
+    position = position * (1 - lr * decay) - step_size * momentum
 
     if latent is None:
         weight.copy_(position)
