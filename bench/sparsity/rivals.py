@@ -25,13 +25,10 @@ def train_adam(
     score: str = "magnitude",
 ) -> None:
     """Train in place. Pruning is global over the weight matrices, on a cubic ramp."""
-    matrices = [p for p in model.parameters() if p.dim() > 1]
-    others = [p for p in model.parameters() if p.dim() <= 1]
-    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": others}]
+    groups = decayed_groups(model, weight_decay)
     optimizer = torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=True)
     steps = epochs * math.ceil(len(data.labels) / BATCH_SIZE)
-    first, last = round(RAMP_START * steps), round(ramp_end * steps)
-    masks: list[torch.Tensor] = []
+    pruning = GradualPruning(groups[0]["params"], sparsity, score, steps, ramp_end)
     step = 0
     model.train()
     for _ in range(epochs):
@@ -39,25 +36,45 @@ def train_adam(
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(data.images[rows]), data.labels[rows]).backward()
             for group in optimizer.param_groups:
-                group["lr"] = lr * _warm_cosine(step, steps)
+                group["lr"] = lr * warm_cosine(step, steps)
             optimizer.step()
             step += 1
-            with torch.no_grad():
-                _apply(masks, matrices)
-                if sparsity and first < step <= last and (last - step) % PRUNE_EVERY == 0:
-                    remaining = (last - step) / (last - first)
-                    masks = _masks(matrices, sparsity * (1 - remaining**3), score)
-                    _apply(masks, matrices)
+            pruning.after(step)
 
 
-def _warm_cosine(step: int, steps: int) -> float:
+def decayed_groups(model: nn.Module, weight_decay: float) -> list[dict]:
+    """The matrices, which decay, and the other parameters."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    matrices = {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay}
+    return [matrices, {"params": [p for p in trained if p.dim() <= 1]}]
+
+
+def warm_cosine(step: int, steps: int) -> float:
     warm = min(1.0, (step + 1) / (WARM_UP_SHARE * steps))
     return warm * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def _apply(masks: list[torch.Tensor], matrices: list[nn.Parameter]) -> None:
-    for mask, matrix in zip(masks, matrices, strict=False):
-        matrix.mul_(mask)
+class GradualPruning:
+    def __init__(
+        self, matrices: list[nn.Parameter], sparsity: float, score: str, steps: int, end: float
+    ) -> None:
+        self.matrices, self.sparsity, self.score = matrices, sparsity, score
+        self.first, self.last = round(RAMP_START * steps), round(end * steps)
+        self.every = min(PRUNE_EVERY, max((self.last - self.first) // 10, 1))
+        self.masks: list[torch.Tensor] = []
+
+    @torch.no_grad()
+    def after(self, step: int) -> None:
+        self._apply()
+        left = self.last - step
+        if self.sparsity and self.first < step <= self.last and left % self.every == 0:
+            sparsity = self.sparsity * (1 - (left / (self.last - self.first)) ** 3)
+            self.masks = _masks(self.matrices, sparsity, self.score)
+            self._apply()
+
+    def _apply(self) -> None:
+        for mask, matrix in zip(self.masks, self.matrices, strict=False):
+            matrix.mul_(mask)
 
 
 def _masks(matrices: list[nn.Parameter], sparsity: float, score: str) -> list[torch.Tensor]:

@@ -84,8 +84,8 @@ def test_stop_gives_the_result_so_far(options, share):
 
 def test_ctrl_c_before_the_first_draw_gives_the_network_so_far(ctrl_c):
     options = {"sparsity": 0.9, "epochs": 50, "batch_size": 20}
-    with pytest.warns(sl.SamplingWarning, match="interrupted: at step 340 of 500.*the network as"):
-        post = fit(network(64), callback=lambda p: p.step >= 340 and ctrl_c(), **options)
+    with pytest.warns(sl.SamplingWarning, match="interrupted: at step 320 of 500.*the network as"):
+        post = fit(network(64), callback=lambda p: p.step >= 320 and ctrl_c(), **options)
     model = post.sparse_model()
     zeros = torch.cat([model[0].weight.flatten(), model[2].weight.flatten()]) == 0
     assert (

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from softleap._support import memory
 from softleap.data.columns import Rows
-from softleap.data.fields import Fields, Nesting, bytes_in, copied
+from softleap.data.fields import Fields, Nesting, bytes_in, copied, rows_in
 from softleap.data.readers import Columns, Pieces, Reader, in_memory
 
 READ_ROWS = 256
+_SAMPLE_ROWS = 2048
 
 
 def slices(size: int, rows: int) -> list[slice]:
@@ -107,6 +108,12 @@ class Source:
         return self.subset(
             torch.cat([self.groups[i] for i in shuffled(len(self.groups), 0)])[:rows]
         )
+
+    def small_sample(self) -> Source:
+        """A random one that is held in memory."""
+        first = self.first(1)
+        fitting = 4 * memory.CHUNK_BYTES * rows_in(first) // bytes_in(first)
+        return self.sample(max(min(_SAMPLE_ROWS, fitting), 64)).held()
 
     def split(self, share: float, seed: int) -> tuple[Source, Source]:
         """The rest, and a random share of the examples."""

@@ -13,7 +13,7 @@ from softleap.fitting.run import Options
 from softleap.model.likelihoods.choice import NAMED
 
 METHODS = ("auto", "exact", "minibatch")
-_MINIBATCH_ONLY = ("sparsity", "epochs", "batch_size", "lr")
+_MINIBATCH_ONLY = ("sparsity", "epochs", "batch_size", "lr", "keep_zeros")
 _EXACT_ONLY = ("warmup", "target_accept")
 
 
@@ -57,8 +57,17 @@ def check_validation(validation: Any, patience: int | None) -> None:
         raise ValueError(
             f"validation must be data, a share of the examples below 1, or False, not {validation}"
         )
-    if patience is not None and (validation is None or (is_share and not validation)):
+    if patience is not None and is_share and not validation:
         raise ValueError("patience= watches the held-out NLL, so it needs validation=")
+
+
+def pretrained(value: Any) -> bool | list[str] | None:
+    if value is None or isinstance(value, bool):
+        return value
+    names = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"pretrained must be True, False, or names of parameters, not {value!r}")
+    return sorted(names)
 
 
 def target_accept(value: Any) -> float | None:

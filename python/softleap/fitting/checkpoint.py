@@ -24,7 +24,18 @@ from softleap.posterior.storage import Contents, Packed
 KIND, VERSION = "checkpoint", 2
 INTERVAL_SECONDS = 30.0
 _SLOW_WRITE_SECONDS = 1.5  # longer writes are spaced out, to take at most 5% of the time
-_SAME = ("seed", "chains", "temperature", "sparsity", "batch_size", "lr", "warmup", "target_accept")
+_SAME = (
+    "seed",
+    "chains",
+    "temperature",
+    "sparsity",
+    "batch_size",
+    "lr",
+    "warmup",
+    "target_accept",
+    "pretrained",
+    "keep_zeros",
+)
 _MAY_GROW = ("epochs", "draws")
 _DIGESTS = {
     "data": "its data or their weights differ",

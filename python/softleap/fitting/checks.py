@@ -14,6 +14,7 @@ from softleap.model.likelihoods.gaussian import COVERAGE_LEVEL
 _STANDARD_ERRORS = 3
 _COVERAGE_SLACK, _CONFIDENCE_SLACK = 0.03, 0.05
 _STEEP = 0.1  # a fall over the run's last fifth, as a share of all that was gained
+_STEEP_WHEN_ANNEALED = 0.17  # shorter steps lower a settled loss too. A straight line has 0.22.
 
 
 def against_a_constant(nll: float, constant: float, rows: str, method: str) -> Iterator[str]:
@@ -46,16 +47,19 @@ def calibration(evaluation: Evaluation, rows: int, fixed_noise: bool) -> Iterato
             )
 
 
-def descent(trace: Tensor) -> Iterator[str]:
-    """``trace`` is ``(chains, points)``: the training NLL over the whole run."""
+def descent(trace: Tensor, pace: Tensor | None = None) -> Iterator[str]:
+    """``trace`` is ``(chains, points)``: the training NLL over the whole run. A falling learning
+    rate flattens any curve, so the run's fifths are those of its summed ``pace``."""
     line = trace.nanmean(0)
-    line = line[line.isfinite()]
-    if len(line) < 5:
+    steep = _STEEP if pace is None else _STEEP_WHEN_ANNEALED
+    pace = (torch.ones_like(line) if pace is None else pace)[line.isfinite()]
+    line, fifths = line[line.isfinite()], 5 * (pace.cumsum(0) - pace / 2) / pace.sum()
+    before, last = line[(fifths >= 3) & (fifths < 4)], line[fifths >= 4]
+    if len(line) < 5 or not len(before):
         return
-    *_, before, last = line.tensor_split(5)
     fall, gained = float(before.mean() - last.mean()), float(line.max() - last.mean())
     jitter = torch.cat([before, last]).diff().diff().square().mean().div(6).sqrt().nan_to_num()
-    if fall > max(_STEEP * gained, _STANDARD_ERRORS * float(jitter) * math.sqrt(2 / len(last))):
+    if fall > max(steep * gained, _STANDARD_ERRORS * float(jitter) * math.sqrt(2 / len(last))):
         yield (
             f"The training NLL was still falling steeply at the end, from {before.mean():.4g} to "
             f"{last.mean():.4g} over the last fifth of the run. Give more epochs= or a higher lr=."

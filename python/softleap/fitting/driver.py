@@ -10,6 +10,7 @@ from softleap._support.seeding import seeded
 from softleap.fitting import signals
 from softleap.fitting.checkpoint import Checkpoint
 from softleap.fitting.finish import History, finish
+from softleap.fitting.minibatch.sampler import MinibatchSampler
 from softleap.fitting.problem import Problem
 from softleap.fitting.progress import Progress
 from softleap.fitting.run import Options, Sampler
@@ -82,15 +83,37 @@ class Driver:
             bar.update(sampler.step - before)
         return goes_on
 
+    def _score(self) -> DrawStore:
+        assert self._predictor is not None
+        latest = self._sampler.latest()
+        with seeded(self._options.seed, self._problem.model.device):
+            self._scores = self._predictor.scores(latest)
+        return latest
+
+    def _extend_curve(self) -> None:
+        for name, value in {"step": self._sampler.step, **self._scores}.items():
+            self._curve.setdefault(name, []).append(value)
+
+    def _take_the_tuners_score(self) -> None:
+        """It costs nothing more. Only a callback is worth all the metrics."""
+        sampler, self._scores = self._sampler, {}
+        assert isinstance(sampler, MinibatchSampler)
+        if sampler.has_all_rows:
+            return
+        if math.isfinite(sampler.held_out_nll):
+            self._scores = {"nll": sampler.held_out_nll}
+            self._extend_curve()
+        if self._options.callback is not None:
+            self._score()
+
     def _look(self) -> bool:
         """Scores the run, and calls back. Returns whether to go on."""
         sampler, options = self._sampler, self._options
-        if self._predictor is not None:
-            latest = sampler.latest()
-            with seeded(options.seed, self._problem.model.device):
-                self._scores = self._predictor.scores(latest)
-            for name, value in {"step": sampler.step, **self._scores}.items():
-                self._curve.setdefault(name, []).append(value)
+        if self._problem.chose_held_out and not options.patience:
+            self._take_the_tuners_score()
+        elif self._predictor is not None:
+            latest = self._score()
+            self._extend_curve()
             if options.patience and sampler.may_stop:
                 self._waited += 1
                 if self._scores["nll"] < (self._best[0] if self._best else math.inf):
@@ -120,6 +143,7 @@ class Driver:
                 sparsity = report.sparsity and network.zero_share_of_sparse_slots()
                 traces = {name: t[: len(network.counts)] for name, t in report.traces.items()}
                 used = replace(report, draws=network, sparsity=sparsity, traces=traces)
+                used = replace(used, fair_draws=None, earlier=None)
             with seeded(history.seed, self._problem.model.device):
                 return finish(self._problem, used, replace(history, ending=ending))
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from softleap.data.sources import Source
-from softleap.fitting import checks
+from softleap.fitting import calibration, checks
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Report
 from softleap.fitting.scoring import Predictor, Weights, refit_noise
-from softleap.model.likelihoods.base import Evaluation
+from softleap.model.likelihoods.base import Evaluation, Likelihood
 from softleap.model.outputs import leaves_of
 from softleap.posterior import diagnostics, estimates, leave_one_out, metrics
 from softleap.posterior.ensemble import Ensemble
@@ -24,6 +24,7 @@ from softleap.posterior.storage import Contents
 from softleap.posterior.store import DrawStore
 
 _MONITORED = 24
+_FEWEST_JUDGED = 100  # on fewer of the rows that the fit held out, a warning would often be chance
 _SCORED_ROWS = 1024
 # Draws per chain that are scored: as many as this many multiply-adds allow, within limits.
 _SCORING_COST, _MIN_SCORED, _MAX_SCORED = 1e9, 4, 50
@@ -81,6 +82,22 @@ def _pruned(
     return _one_per_chain(store, map(choose, range(chains)))
 
 
+def _fair(predictor: Predictor, ensemble: Ensemble, report: Report) -> Ensemble:
+    """The draws that have not been trained on the held-out rows."""
+    if report.earlier is not None:
+        return predictor.ensemble(report.earlier.rectangle()[0])
+    store = ensemble.store
+    if (report.fair_draws or math.inf) >= store.capacity:
+        return ensemble
+    return ensemble.of(store.part(list(range(len(store.counts))), slice(report.fair_draws)))
+
+
+def _describe_calibration(likelihood: Likelihood) -> dict[str, float | int | str]:
+    gain, doubt = likelihood.calibration[0], getattr(likelihood, "doubt", 0)
+    found: dict[str, float | int | str] = {} if gain == 1 else {"calibration factor": gain}
+    return found | ({"random labels": doubt} if doubt else {})
+
+
 def monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
     """One prediction for each of a few examples: its label's log-probability, or an output."""
     source, rows, parts = problem.sample.source.head(_MONITORED), 0, []
@@ -100,7 +117,8 @@ def _failed_checks(
     problem: Problem, ensemble: Ensemble, report: Report, found: Evaluation, source: Source
 ) -> Iterator[str]:
     """``found`` is for ``source``: the held-out rows, or else some training rows."""
-    is_held_out, is_minibatch = problem.held_out is not None, report.method == "minibatch"
+    is_held_out = problem.held_out is not None and source is problem.held_out.source
+    is_minibatch = report.method == "minibatch"
     # Weights aim the fit at other shares of the examples than those that are scored.
     is_weighted = source.weights is not None or problem.data.intake.class_weight is not None
     is_weighted |= problem.data.source.weights is not None
@@ -112,7 +130,7 @@ def _failed_checks(
     if is_held_out and not is_weighted:
         yield from checks.calibration(found, len(source), not problem.noise.is_inferred)
     if is_minibatch and "nll" in report.traces:
-        yield from checks.descent(report.traces["nll"])
+        yield from checks.descent(report.traces["nll"], report.pace)
 
 
 @contextmanager
@@ -155,18 +173,29 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
     has_zeros = any(slot.sparse for slot in store.slots.values())
     pruned = store.part(list(range(chains)), slice(length - 1, length)) if has_zeros else None
     with _optional("scoring them", notes):
-        if report.refits_noise:
+        fair = _fair(predictor, ensemble, report)
+        calibrates = report.is_tuned and problem.held_out is not None
+        if calibrates:
+            likelihood = calibration.calibrate(problem, fair, ensemble)
+        elif report.refits_noise:
             refit_noise(problem, ensemble)
         predictions = monitored(problem, ensemble)
-        nlls = metrics.draw_nlls(ensemble, likelihood, sample, every)
+        nlls = metrics.draw_nlls(ensemble, problem.likelihood, sample, every)
         if has_zeros:
             pruned = _pruned(problem, predictor, ensemble, sample, nlls, every, report.sparsity)
+        if pruned and calibrates and problem.noise.scale is None:
+            like = pruned
+            if fair is not ensemble:
+                own = metrics.draw_nlls(fair, problem.likelihood, sample, every)
+                like = _pruned(problem, predictor, fair, sample, own, every, report.sparsity)
+            pruned = calibration.absorbed(problem, ensemble.of(pruned), ensemble.of(like))
         scored = sample
         judged = found = metrics.evaluate(ensemble, likelihood, sample, every)
         if problem.held_out is not None:
-            scored = problem.held_out.source
-            judged = metrics.evaluate(ensemble, likelihood, scored)
-            validation = judged.metrics
+            held_out = metrics.evaluate(fair, likelihood, problem.held_out.source)
+            validation = held_out.metrics
+            if not problem.chose_held_out or problem.held_out.size >= _FEWEST_JUDGED:
+                scored, judged = problem.held_out.source, held_out
         notes += _failed_checks(problem, ensemble, report, judged, scored)
 
     left_out: dict[str, float] = {}
@@ -184,14 +213,14 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         sparsity=report.sparsity,
         interrupted=history.interrupted,
         seed=history.seed,
-        examples=problem.data.size,
+        examples=problem.data.size if report.fair_draws is None else problem.examples,
         best_chain=int(nlls.mean(1).argmin()),
         priors={name: prior.to_plain() for name, prior in problem.user_priors.items()},
         input_shapes=[list(x.shape[1:]) for x in model.probe],
         input_types=[str(x.dtype).removeprefix("torch.") for x in model.probe],
         acceptance=report.acceptance and [float(report.acceptance[chain]) for chain in kept],
         divergences=report.divergences and [int(report.divergences[chain]) for chain in kept],
-        settings=report.settings,
+        settings=report.settings | _describe_calibration(likelihood),
         warnings=notes,
         schema=asdict(model.call.schema),
         output=model.call.output,
@@ -203,6 +232,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         leave_one_out=left_out,
         held_out=0 if problem.held_out is None else problem.held_out.size,
         validation=validation,
+        is_tuned=report.is_tuned,
     )
     traces = {name: torch.as_tensor(trace).cpu()[kept] for name, trace in report.traces.items()}
     curve = {k: torch.tensor(line, dtype=torch.float64) for k, line in history.curve.items()}

@@ -20,6 +20,7 @@ from softleap.fitting.driver import Driver
 from softleap.fitting.exact.plan import is_affordable
 from softleap.fitting.exact.sampler import ExactSampler
 from softleap.fitting.finish import rehearse
+from softleap.fitting.minibatch.holding_out import holding_out
 from softleap.fitting.minibatch.sampler import MinibatchSampler
 from softleap.fitting.preparation import GivenNoise, prepare
 from softleap.fitting.problem import Problem
@@ -29,6 +30,7 @@ from softleap.fitting.weights import ClassWeight
 from softleap.kernels import backend_for
 from softleap.model.likelihoods.custom import Loss
 from softleap.model.sampled import PriorChoice
+from softleap.model.trained import Pretrained
 from softleap.posterior import diagnostics, storage
 from softleap.posterior.posterior import Posterior
 
@@ -93,6 +95,8 @@ def fit(
     output: int | str | None = None,
     warmup: int | None = None,
     target_accept: float | None = None,
+    pretrained: Pretrained = None,
+    keep_zeros: bool = False,
 ) -> Posterior:
     """Sample the posterior of a model's weights. The model itself is left as it was.
 
@@ -105,7 +109,8 @@ def fit(
         method: "exact", "minibatch" (approximate), or "auto" to choose by cost.
         prior: "auto", one prior, or a dict from parameter name, module name or glob to prior.
         sparsity: The share of weights to make exactly zero. It implies "minibatch".
-        temperature: 1 is the Bayesian posterior, and the default without ``sparsity``.
+        temperature: 1 is the Bayesian posterior. None is 1 too, except that a minibatch fit of
+            a network, or with ``sparsity``, then tunes itself on held-out examples.
         epochs: Passes over the data ("minibatch").
         batch_size: Examples per step ("minibatch").
         lr: The peak learning rate ("minibatch").
@@ -117,6 +122,7 @@ def fit(
         progress: Show a progress bar.
         backend: The sampler's kernels: "auto", "native" or "reference" (plain PyTorch).
         validation: Data to score the fit on as it goes, or a share of the examples to hold out.
+            None lets a fit that tunes itself hold some out, and False does not.
         callback: Called with a ``Progress`` about once an epoch.
         patience: Stop when that many held-out scores in a row have not improved on the best.
         class_weight: "balanced", a dict from label to weight, or a weight for each class.
@@ -125,6 +131,9 @@ def fit(
         output: The index or key of the output that a named likelihood reads, if there is a choice.
         warmup: The transitions that tune the exact sampler before its draws. It implies "exact".
         target_accept: The acceptance rate at which its step size aims. It implies "exact".
+        pretrained: The names or globs of the parameters or modules that are already trained, True
+            for all or False for none. None measures it on the data.
+        keep_zeros: The weights that are zero in the model's matrices stay so ("minibatch").
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -150,6 +159,8 @@ def fit(
         may_hold_out=validation is None and (stored is None or stored.may_hold_out),
         callback=callback,
         patience=arguments.whole("patience", patience),
+        pretrained=arguments.pretrained(pretrained),
+        keep_zeros=True if keep_zeros else None,
         backend=backend,
         seed=seed if seed is not None else stored.seed if stored else int(torch.randint(2**31, ())),
     )
@@ -178,11 +189,15 @@ def fit(
                 batch_size=options.batch_size,
                 seed=options.seed,
                 rescales_outputs=rescales_outputs,
+                pretrained=options.pretrained,
             )
             problem.model.set_mode(dropout=dropout)
             method = _choose_method(
                 problem, stored.method if stored and method == "auto" else method, backend
             )
+            problem = holding_out(problem, options) if method == "minibatch" else problem
+            if options.patience and problem.held_out is None:
+                raise ValueError("patience= watches the held-out NLL, so it needs validation=")
             make, saved = partial(_SAMPLERS[method], problem, options), None
             if path is not None:
                 setup = {"method": method, "dropout": dropout, "may_hold_out": options.may_hold_out}

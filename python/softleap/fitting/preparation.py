@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from softleap._support import memory
 from softleap.data.batch import Inputs, possible_schemas
 from softleap.data.columns import Column, take
-from softleap.data.fields import bytes_in, rows_in, shapes_of
+from softleap.data.fields import rows_in, shapes_of
 from softleap.data.opening import open_source
 from softleap.data.sources import READ_ROWS, Source
 from softleap.fitting.problem import Problem
 from softleap.fitting.weights import ClassWeight, class_weights, with_sample_weight
-from softleap.model import models
-from softleap.model.backbone import find_backbone
+from softleap.model import models, trained
 from softleap.model.calls import REFUSALS, Call, OutputKey, find_call, keywords_of, repeated
 from softleap.model.intake import Data, Intake, checked_targets
 from softleap.model.likelihoods.base import Likelihood
@@ -35,14 +34,7 @@ from softleap.model.sampled import PriorChoice, choose_priors, trainable
 
 GivenNoise = float | Sequence[float] | Tensor | NDArray[Any]
 
-_SAMPLE_ROWS = 2048
 _COARSEST = 1e-3  # float32's rounding of a column, over the column's spread
-
-
-def _sample_of(source: Source) -> Source:
-    first = source.first(1)
-    rows = max(min(_SAMPLE_ROWS, 4 * memory.CHUNK_BYTES * rows_in(first) // bytes_in(first)), 64)
-    return source.sample(rows).held()
 
 
 def _find_call(
@@ -141,6 +133,7 @@ def prepare(
     batch_size: int | None = None,
     seed: int = 0,
     rescales_outputs: bool = True,
+    pretrained: trained.Pretrained = None,
 ) -> Problem:
     module = models.private_copy(model)
     if not any(map(nn.parameter.is_lazy, module.parameters())):
@@ -149,7 +142,7 @@ def prepare(
     source, held = whole, None
     if isinstance(validation, numbers.Real) and validation:
         source, held = whole.split(float(validation), seed)
-    sample = _sample_of(source)
+    sample = source.small_sample()
 
     call, probe, chosen = _fit_together(module, whole, sample, likelihood, target, output)
     network = Model(module, call, choose_priors(module, prior, sparsity), probe)
@@ -165,12 +158,16 @@ def prepare(
     plain = intake(
         next(sample.read([rows])), None if sample.weights is None else sample.weights[rows]
     )
-    backbone = find_backbone(module, network.sampled, network.footprint.last_use)
+    if pretrained is None:
+        batches = map(intake, sample.read(sample.parts(network.chunk_rows)))
+        learned = trained.measured(network, chosen, batches)
+    else:
+        learned = trained.named(network, pretrained)
     rescaling = choose_rescaling(network, chosen, plain, of_outputs=rescales_outputs)
     intake = replace(intake, rescaling=rescaling)
     training = Data(source, intake, network.chunk_rows, network.batch_statistics)
     few = training.over(sample)
-    set_start(network, rescaling, chosen, few.first(network.chunk_rows), backbone)
+    set_start(network, rescaling, chosen, few.first(network.chunk_rows), learned)
     if rescaling.units is not None:
         network.sampled = [rescaling.units.convert_prior(s) for s in network.sampled]
 
@@ -179,7 +176,7 @@ def prepare(
         held_out = _held_out(validation, training)
     weight = len(source) if source.weights is None else float(source.weights.sum())
     sigma = chosen.noise(noise, rescaling.units, weight)
-    return Problem(network, training, few, sigma, user_priors, held_out, backbone)
+    return Problem(network, training, few, sigma, user_priors, held_out, learned)
 
 
 def _allow_coupling(network: Model, source: Source) -> None:

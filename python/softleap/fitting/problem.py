@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,7 +28,13 @@ class Problem:
     noise: Noise
     user_priors: dict[str, Prior]
     held_out: Data | None = None
-    backbone: dict[str, bool] = field(default_factory=dict)
+    pretrained: frozenset[str] = frozenset()
+    chose_held_out: bool = False  # the fit did, and not the user
+    whole: Data | None = None  # with the held-out rows, if the last steps may train on them
+
+    @property
+    def examples(self) -> int:
+        return (self.whole or self.data).size
 
     @property
     def likelihood(self) -> Likelihood:

@@ -31,6 +31,8 @@ class Options:
     may_hold_out: bool = False  # the user gave no validation=, not even False
     callback: Callable[[Any], object] | None = None
     patience: int | None = None
+    pretrained: bool | list[str] | None = None
+    keep_zeros: bool | None = None  # never False, which older checkpoints do not record
     backend: str = "auto"
 
 
@@ -59,6 +61,11 @@ class Report:
     settings: dict[str, float | int | str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     refits_noise: bool = False  # its residuals were not those of the network as it predicts
+    pace: Tensor | None = None  # the learning rate at each point of the traces, if it fell
+    is_tuned: bool = False  # its predictions are to be calibrated, if there are held-out rows
+    # If it went on to train on those rows: how many draws came before, or else such draws apart.
+    fair_draws: int | None = None
+    earlier: DrawStore | None = None
 
 
 class Sampler(Protocol):

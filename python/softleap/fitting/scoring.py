@@ -79,7 +79,12 @@ def refit_noise(problem: Problem, ensemble: Ensemble) -> None:
         count += y[0].numel() / columns * (len(y) if weight is None else float(weight.sum()))
     floor = torch.from_numpy(2 * problem.noise.prior[1] * problem.noise.scale**2)  # type: ignore[operator]
     sigmas = ((floor + squares) / count).sqrt().reshape(len(store.counts), -1, columns)
-    refitted = DrawStore({NOISE: store.slots[NOISE]}, len(sigmas), store.capacity, store.dtype)
+    set_noise(store, sigmas)
+
+
+def set_noise(store: DrawStore, sigmas: Tensor) -> None:
+    """``sigmas`` is ``(chains, draws, columns)``."""
+    noise = DrawStore({NOISE: store.slots[NOISE]}, len(sigmas), store.capacity, store.dtype)
     for chain, values in enumerate(sigmas):
-        refitted.extend(chain, [values])
-    store.attach(refitted)
+        noise.extend(chain, [values])
+    store.attach(noise)

@@ -16,6 +16,19 @@ from softleap.posterior.storage import Packed
 _MOST_CHAINS = 1 << 16
 
 
+def _plan(old: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Its chain goes on with the priors and the decay that are in its optimizer's state."""
+    same = ("chains", "draws", "epochs", "batch_size", "steps", "warmup", "lr", "temperature")
+    trained = dict.fromkeys(names if old["fine_tunes"] else (), old["lr"])
+    return {
+        **{name: old[name] for name in (*same, "sparsity")},
+        "is_tuned": old["sparsity"] is not None,
+        "first_sigma": old["first_sigma"] or [1.0],
+        "trained_lrs": trained | old["backbone_lrs"],
+        "obeys_lr": True,
+    }
+
+
 def migrated(tensors: dict[str, Tensor], header: dict[str, Any]) -> Packed:
     plan, number = header["plan"], header["chain"]
     traces = [row[row.isfinite()].tolist() for row in tensors["run/trace"][:_MOST_CHAINS]]
@@ -24,12 +37,14 @@ def migrated(tensors: dict[str, Tensor], header: dict[str, Any]) -> Packed:
     live = {n: t for n, t in tensors.items() if not n.startswith(("store/", "start/", "run/"))}
     own = {n: t for n, t in tensors.items() if n.startswith(("store/", "start/"))}
     steps = [plan["steps"]] * number + [header["groups"][0]["steps"]]
+    chain = {name: header[name] for name in ("groups", "misfit", "sigma")}
     sampler = {
-        "plan": plan,
+        "plan": _plan(plan, [group["param_names"][0] for group in chain["groups"]]),
+        "dials": [1.0] * len(traces),
         "reached": {name: plan[name] for name in ("epochs", "draws")},
         "steps": steps + [0] * (len(traces) - len(steps)),
         "traces": traces,
-        "chains": {str(number): {name: header[name] for name in ("groups", "misfit", "sigma")}},
+        "chains": {str(number): {**chain, "dial": 1.0}},
         "live": number,
     }
     setup = {

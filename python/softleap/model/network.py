@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -61,7 +62,12 @@ class Model:
         """The sizes of the tensors that can hold exact zeros."""
         return [s.value.numel() for s in self.sampled if isinstance(s.prior, SpikeSlab)]
 
-    def set_mode(self, *, dropout: bool) -> None:
+    @property
+    def is_one_layer(self) -> bool:
+        """One matrix at most, its bias, and a value or two beside them, such as a noise level."""
+        return len(self.sampled) <= 4 and sum(s.value.ndim > 1 for s in self.sampled) <= 1
+
+    def _switch(self, dropout: bool) -> None:
         self.module.train(dropout)
         for layer in self.module.modules():
             if getattr(layer, "running_mean", None) is not None:
@@ -69,6 +75,22 @@ class Model:
         for recurrent, rate in self._recurrent:  # cuDNN has no backward pass in evaluation mode
             recurrent.training, recurrent.dropout = True, rate * dropout
         batchnorm.use_batch_statistics(self.batch_norms.values(), on=True)
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Without dropout, for the body."""
+        if not (self._dropout and self.is_random):
+            yield
+            return
+        self._switch(dropout=False)
+        try:
+            yield
+        finally:
+            self._switch(dropout=True)
+
+    def set_mode(self, *, dropout: bool) -> None:
+        self._dropout = dropout
+        self._switch(dropout)
         with torch.no_grad():
             first, again = ([t.clone() for t in leaves_of(self(self.probe))] for _ in range(2))
         self.is_random = not all(map(torch.equal, first, again))

@@ -69,15 +69,15 @@ def choose_rescaling(
 
 
 def _reads_user_units(
-    features: Features, weights: Mapping[str, Tensor], backbone: Collection[str]
+    features: Features, weights: Mapping[str, Tensor], pretrained: Collection[str]
 ) -> bool:
-    """Whether a backbone's first layer has a natural size once its inputs are standardised."""
+    """Whether a trained first layer has a natural size once its inputs are standardised."""
 
     def oddness(values: Mapping[str, Tensor]) -> float:
         rows = torch.cat([values[name] for name in features.readers])
         return abs(float(rows.square().sum(1).mean().log()))
 
-    is_trained = all(name in backbone for name in features.readers)
+    is_trained = all(name in pretrained for name in features.readers)
     return is_trained and oddness(features.to_internal(weights)) < oddness(weights) + _LEEWAY
 
 
@@ -87,17 +87,17 @@ def set_start(
     rescaling: Rescaling,
     likelihood: Likelihood,
     batch: Batch,
-    backbone: Collection[str],
+    pretrained: Collection[str],
 ) -> None:
-    """Keep a trained model's predictions, and a backbone's features. Fresh weights have no units,
-    so they stay as they are. ``batch`` is in the samplers' units."""
+    """Keep a trained model's predictions, and a trained body's features. Fresh weights have no
+    units, so they stay as they are. ``batch`` is in the samplers' units."""
     if not any(vars(rescaling).values()):
         return
     live = {s.name: s.value for s in model.sampled}
     converted = [
         value.to(live[name], copy=True) for name, value in rescaling.to_internal(live).items()
     ]
-    if rescaling.features is not None and _reads_user_units(rescaling.features, live, backbone):
+    if rescaling.features is not None and _reads_user_units(rescaling.features, live, pretrained):
         models.assign(model.module, rescaling.features.to_internal(live))
     with models.restoring(model.weights):
         models.assign(model.module, dict(zip(live, converted, strict=True)))

@@ -192,6 +192,7 @@ class Posterior:
             ending=record.ending,
             held_out=record.held_out,
             leave_one_out=record.leave_one_out,
+            is_tuned=record.is_tuned,
             validation=dict(record.validation),
             curve={name: line.tolist() for name, line in self._contents.monitors.curve.items()},
             warnings=diagnostics.trouble(record, self._contents.monitors.predictions),

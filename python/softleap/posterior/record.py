@@ -44,6 +44,7 @@ class Record:
     leave_one_out: dict[str, float] = field(default_factory=dict)  # if the chains may disagree
     held_out: int = 0
     validation: dict[str, float] = field(default_factory=dict)
+    is_tuned: bool = False
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Record:

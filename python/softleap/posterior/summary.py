@@ -34,6 +34,7 @@ class Summary:
     ending: str | None
     leave_one_out: dict[str, float]
     held_out: int
+    is_tuned: bool
     validation: dict[str, float]
     curve: dict[str, list[float]]
     warnings: list[str]
@@ -50,6 +51,9 @@ class Summary:
 
     def _facts(self) -> dict[str, str]:
         kind = "exact" if self.method == "exact" else "minibatch (approximate: no Metropolis step)"
+        if self.is_tuned:
+            how = "tuned and calibrated on held-out examples" if self.held_out else "untuned"
+            kind = f"minibatch: an ensemble, {how}. It samples no stated posterior."
         cold = " (cold: narrower than the Bayesian posterior)" if self.temperature < 1 else ""
         best = f"; chain {self.best_chain} fits best" if self.chains > 1 else ""
         facts = {

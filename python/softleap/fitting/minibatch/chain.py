@@ -17,18 +17,24 @@ from softleap._support import files
 from softleap._support.seeding import is_alone, seeded
 from softleap._support.torch_private import foreach_mul_, foreach_norm
 from softleap.data.batch import Batch
+from softleap.fitting.minibatch.dial import Dial
 from softleap.fitting.minibatch.plan import Plan
+from softleap.fitting.minibatch.referee import Referee
+from softleap.fitting.minibatch.steering import Steering
+from softleap.fitting.minibatch.zeros import KeptZeros
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Options, State
 from softleap.mcmc.hyperparameters import Array
-from softleap.model import models
+from softleap.model import models, trained
+from softleap.model.intake import Data
 from softleap.model.sampled import Sampled
-from softleap.optim.stochastic_nshmc import StochasticNSHMC
+from softleap.optim.stochastic_nshmc import PRUNE_EVERY, StochasticNSHMC
 from softleap.posterior.store import DrawStore
 from softleap.priors import SpikeSlab
 
 _LARGEST_SPIKE = 3.0  # of a pruned layer's gradient, over its running size
-_NOISE, _EPOCH, _BLOCK = range(3)  # what a seed is for
+_NOISE, _EPOCH, _BLOCK, _LAST_EPOCHS, _START, _JUDGED = range(6)  # what a seed is for
+_SHORT_RUN_PRUNINGS = 32
 
 
 def _clip(grads: list[Any], limits: Tensor | None) -> None:
@@ -56,29 +62,45 @@ class Chain:
     Every random stream is keyed by the step, so a chain can resume between any two blocks.
     """
 
-    def __init__(self, problem: Problem, plan: Plan, options: Options, number: int) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        options: Options,
+        number: int,
+        referee: Referee | None = None,
+        zeros: KeptZeros | None = None,
+    ) -> None:
+        """Only a chain with a referee turns its dial."""
         self.problem, self.plan, self.number = problem, plan, number
-        self._seed = options.seed
+        self._seed, self._zeros = options.seed, zeros
+        self.dial = Dial(plan, plan.first_dial)
         self.weights = problem.model.weights
+        self._steering = Steering(referee, plan, self.weights) if referee else None
         self.sampler = StochasticNSHMC(
             [self._group(sampled) for sampled in problem.model.sampled],
             betas=plan.betas,
             num_data=problem.data.size,
-            temperature=plan.temperature,
+            temperature=self.dial.temperature,
             warmup=plan.warmup,
             seed=self._seed_for(_NOISE, 0),
             ramp=plan.ramp,
             prune_vectors=True,
             regrowth=plan.regrowth,
-            prune_decay=plan.prune_decay,
             process_group=False,
             backend=options.backend,
         )
-        self.sigma = np.array(plan.first_sigma or problem.noise.start)
-        self._peak_lrs = [plan.backbone_lrs.get(s.name, plan.lr) for s in problem.model.sampled]
-        self.misfit, self.nll = 1.0, math.nan
+        self.sigma = np.array(plan.first_sigma)
+        self.terms = np.zeros_like(self.sigma)  # the last block's, for one row
+        self.misfit, self.nll, self.held_out_nll = 1.0, math.nan, math.nan
         self._batches: Iterator[Batch] | None = None
         self._keep_adapting()
+
+    def start_afresh(self) -> None:
+        """From another draw of the weights that are not trained, to find another mode."""
+        sampled, generator = self.problem.model.sampled, torch.Generator()
+        fresh = (s.value for s in sampled if s.name not in self.plan.trained_lrs)
+        trained.redraw(fresh, generator.manual_seed(self._seed_for(_START, 0)))
 
     def _keep_adapting(self) -> None:
         """Weights that keep leaving and coming back need a preconditioner that follows them."""
@@ -90,7 +112,10 @@ class Chain:
         tensors = files.under("model", files.portable(moving_tensors(self.problem)))
         for place, state in sampler["state"].items():
             tensors |= files.under(str(place), state)
-        plain = {"groups": sampler["param_groups"], "misfit": self.misfit}
+        for place, average in enumerate(self._steering.average if self._steering else ()):
+            tensors[f"average/{place}"] = average.detach().to("cpu", copy=True).contiguous()
+        plain = {"groups": sampler["param_groups"], "misfit": self.misfit, "dial": self.dial.value}
+        plain["held_out_nll"] = None if math.isnan(self.held_out_nll) else self.held_out_nll
         return State(tensors, {**plain, "sigma": self.sigma.tolist()})
 
     def restore(self, state: State) -> None:
@@ -102,6 +127,11 @@ class Chain:
             state.plain["misfit"],
             np.array(state.plain["sigma"] or self.sigma),
         )
+        if self._steering and (average := files.section(state.tensors, "average")):
+            pairs = enumerate(self.weights)
+            self._steering.average = [torch.empty_like(w).copy_(average[str(i)]) for i, w in pairs]
+        self.dial = Dial(self.plan, state.plain["dial"])
+        self.held_out_nll = state.plain.get("held_out_nll") or math.nan
         values = files.restored(files.section(state.tensors, "model"))
         models.assign(self.problem.model.module, values)
         self._keep_adapting()
@@ -111,14 +141,12 @@ class Chain:
         return int(self.sampler.param_groups[0]["ramp"][1])
 
     def _group(self, sampled: Sampled) -> dict[str, Any]:
-        prior, sparsity = sampled.prior, None
-        if isinstance(prior, SpikeSlab) and self.plan.sparsity is not None:
-            prior, sparsity = SpikeSlab(prior.scale or self.plan.slab_scale), self.plan.sparsity
         return {
             "params": [(sampled.name, sampled.value)],
-            "prior": prior,
-            "sparsity": sparsity,
+            "prior": sampled.prior,
+            "sparsity": self.plan.sparsity if isinstance(sampled.prior, SpikeSlab) else None,
             "hyper_scale": sampled.hyper_scale,
+            **(self.dial.options_of(sampled) if self.plan.is_tuned else {}),
         }
 
     @property
@@ -130,14 +158,23 @@ class Chain:
         return int(entropy.generate_state(1, np.uint64)[0]) >> 1
 
     def _stream(self, start: int) -> Iterator[Batch]:
-        problem, size = self.problem, self.plan.batch_size
-        first_epoch, done = divmod(start, problem.data.batch_count(size))
-        for epoch in range(first_epoch, self.plan.epochs):
-            seed = self._seed_for(_EPOCH, epoch)
-            batches = problem.data.batches(size, seed)
-            if problem.data.source.random:
+        problem, turn = self.problem, self.plan.return_step
+        if turn is None or problem.whole is None:
+            return self._epochs(problem.data, _EPOCH, start)
+        first = itertools.islice(self._epochs(problem.data, _EPOCH, start), max(turn - start, 0))
+        return itertools.chain(
+            first, self._epochs(problem.whole, _LAST_EPOCHS, max(start - turn, 0))
+        )
+
+    def _epochs(self, data: Data, purpose: int, start: int) -> Iterator[Batch]:
+        size = self.plan.batch_size
+        first_epoch, done = divmod(start, data.batch_count(size))
+        for epoch in itertools.count(first_epoch):
+            seed = self._seed_for(purpose, epoch)
+            batches = data.batches(size, seed)
+            if data.source.random:
                 # Workers take their seeds at the first batch, and skipping must use up no others.
-                with seeded(seed, problem.model.device, reads_data=True):
+                with seeded(seed, self.problem.model.device, reads_data=True):
                     for batch in itertools.islice(batches, max(done, 1)):
                         first = [batch][done:]
                 yield from first
@@ -146,12 +183,13 @@ class Chain:
             yield from batches
             done = 0
 
-    def advance(self, store: DrawStore) -> None:
+    def advance(self, store: DrawStore | None) -> None:
         """Takes one block of steps, and stores the draws that fall due."""
         problem, plan, start = self.problem, self.plan, self.step
         self._batches = self._batches or self._stream(start)
         column_weights = self._weigh_columns()
         pruned, limits = self._gradient_limits()
+        peaks = [self.dial.lr_of(sampled) for sampled in problem.model.sampled]
         terms, rows = [], 0
         model, is_augmented = problem.model, problem.data.source.random
         seeding = seeded(self._seed_for(_BLOCK, start), model.device, reads_data=is_augmented)
@@ -162,14 +200,44 @@ class Chain:
                 terms.append(self._backward(batch, column_weights))
                 rows += len(batch.target)
                 _clip([weight.grad for weight in pruned], limits)
-                share = plan.lr_share(step)
-                max_heat = plan.max_heat(step, problem.data.size, self.misfit)
-                for group, peak in zip(self.sampler.param_groups, self._peak_lrs, strict=True):
-                    group["lr"], group["max_heat"] = peak * share, max_heat
-                self.sampler.step()
-                if step + 1 >= plan.draw_step(store.counts[self.number]):
+                self._move(step, peaks)
+                if store and step + 1 >= plan.draw_step(store.counts[self.number]):
                     self._keep_draw(store)
-        self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
+            self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
+            self._steer(start)
+
+    def _move(self, step: int, peaks: list[float]) -> None:
+        plan, sampler = self.plan, self.sampler
+        share, max_heat = (
+            plan.lr_share(step),
+            plan.max_heat(step, self.problem.data.size, self.misfit),
+        )
+        for group, peak in zip(sampler.param_groups, peaks, strict=True):
+            group["lr"], group["max_heat"] = peak * share, max_heat
+        if self._zeros:
+            self._zeros.of_gradients()
+        sampler.step()
+        if self._zeros:
+            self._zeros.of_weights(sampler.state)
+        often = plan.steps // _SHORT_RUN_PRUNINGS + 1
+        if plan.sparsity and often < PRUNE_EVERY / 2 and (step + 1) % often == 0:
+            sampler.prune()
+
+    def _steer(self, start: int) -> None:
+        """Turns the dial by what the held-out rows say, which also give a regression its noise."""
+        noise, size = self.problem.noise, self.problem.data.size
+        seed = self._seed_for(_JUDGED, start)
+        steering = self._steering
+        verdict = steering.verdict(start, self.step, seed, self.terms) if steering else None
+        if verdict is None:
+            return
+        self.sigma = noise.redrawn(self.sigma, verdict.terms * size, np.random.default_rng(0), 0)
+        self.held_out_nll = float(noise.nll(verdict.terms * size, self.sigma)) / size
+        self.dial = self.dial.turned(verdict.overfit)
+        for group, sampled in zip(
+            self.sampler.param_groups, self.problem.model.sampled, strict=True
+        ):
+            group.update(self.dial.options_of(sampled))
 
     def _gradient_limits(self) -> tuple[list[Tensor], Tensor | None]:
         """A spike in the gradient raises every score at once. That revives pruned weights, which
@@ -203,9 +271,10 @@ class Chain:
     def _observe(self, per_row: Array) -> None:
         noise, size = self.problem.noise, self.problem.data.size
         self._require(bool(np.isfinite(per_row).all()))
-        if noise.is_inferred:
+        self.terms = per_row
+        if noise.is_inferred and not self._steering:
             rng = np.random.default_rng(self._seed_for(_NOISE, self.step))
-            self.sigma = noise.redrawn(self.sigma, per_row * size, rng, self.plan.temperature)
+            self.sigma = noise.redrawn(self.sigma, per_row * size, rng, self.dial.temperature)
         self.misfit = abs(float(per_row @ noise.term_weights(self.sigma)))
         self.nll = float(noise.nll(per_row * size, self.sigma)) / size
 

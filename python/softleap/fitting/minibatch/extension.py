@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from softleap.fitting.minibatch.plan import FIRST_SPARSE_DRAW, Plan
+from softleap.fitting.minibatch.plan import Plan
+from softleap.fitting.minibatch.settings import SETTINGS
 from softleap.fitting.run import CannotContinueError
 
 
@@ -22,7 +23,7 @@ def extended(plan: Plan, epochs: int | None, draws: int | None) -> Plan:
     steps, kept, warmup, cooling = epochs * batches, plan.draws, plan.steps, plan.cooling_span
     if draws == plan.draws:
         share = (plan.warmup - cooling[0]) / (plan.steps - cooling[0])
-        warmup += int(min(share, FIRST_SPARSE_DRAW) * (steps - plan.steps))
+        warmup += int(min(share, SETTINGS.first_draw) * (steps - plan.steps))
         kept = max(draws - (steps - warmup), 0)  # a step gives at most one draw
         cooling = plan.steps, steps if plan.anneals_to_the_end else warmup
     if steps - warmup < draws - kept:

@@ -65,10 +65,7 @@ def stochastic_step(
     mass = grad_rms * (heat / max_heat).clamp_min(1) + floor
     step_size = lr**0.5 / mass.sqrt()
     push = slope(position, force, scale, shape) / num_data
-    if prunes:
-        push = push + torch.where(weight == 0, regrowth * grad, grad)
-    else:
-        push = push + grad
+    push = push + (torch.where(weight == 0, regrowth * grad, grad) if prunes else grad)
     if latent is not None and not prunes and 2 * step > warmup:
         push = torch.where(position.abs() <= threshold, 0, push)
     noise = 3**0.5 * coarse  # of variance 1

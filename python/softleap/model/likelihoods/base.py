@@ -104,6 +104,11 @@ class Likelihood(ABC):
 
     # For a posterior
 
+    @property
+    def calibration(self) -> tuple[float, tuple[float, ...]]:
+        """The factor on the model's output, and what is then added to each column."""
+        return 1.0, ()
+
     @abstractmethod
     def log_densities(self, group: Group, targets: Tensor) -> Tensor:
         """``(draws, rows, ...)``"""

@@ -41,6 +41,8 @@ class Classifier(Likelihood):
     shape: tuple[int, ...]  # of one example's output
     probabilities: bool = False  # the model ends in a softmax or sigmoid
     classes: tuple[Any, ...] | None = None  # the user's labels, unless they are class numbers
+    sharpness: float = 1.0  # the factor on the logits
+    doubt: float = 0.0  # the share of labels that are taken to be random
     known_labels: Mapping[str, int] | None = field(default=None, compare=False)  # the model's
     totals: Tensor | None = field(default=None, compare=False)  # of each class in the data
     is_plain: bool = field(default=False, compare=False)  # no label there is soft or ignored
@@ -51,6 +53,12 @@ class Classifier(Likelihood):
 
     @abstractmethod
     def _is_soft(self, given: Column) -> bool: ...
+
+    @abstractmethod
+    def _undo_squashing(self, output: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _with_doubt(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _logs(self, output: Tensor) -> Tensor:
@@ -68,6 +76,23 @@ class Classifier(Likelihood):
     @property
     def labels(self) -> list[Any]:
         return list(self.classes or range(self.count))
+
+    @property
+    def calibration(self) -> tuple[float, tuple[float, ...]]:
+        return self.sharpness, ()
+
+    def sharpened(self, factor: float) -> Self:
+        return replace(self, sharpness=factor)
+
+    def logits(self, output: Tensor) -> Tensor:
+        # Log-probabilities need nothing: they are their own logits.
+        logits = self._undo_squashing(output) if self.probabilities else output
+        logits = logits if self.sharpness == 1 else logits * self.sharpness
+        return self._with_doubt(logits) if self.doubt else logits
+
+    def _doubted(self, logs: Tensor) -> Tensor:
+        floor = logs.new_full((), math.log(self.doubt / self.count))
+        return torch.logaddexp(logs + math.log1p(-self.doubt), floor)
 
     def informed(self, targets: Targets) -> Self:
         seen: Counter[Any] = Counter()
@@ -169,11 +194,11 @@ class Categorical(Classifier):
             labels = shaped(labels, self.shape[: self.class_dim - 1] + self.shape[self.class_dim :])
         return functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if self.shifted else labels
 
-    def logits(self, output: Tensor) -> Tensor:
-        # Log-probabilities need nothing: they are their own logits.
-        if self.probabilities:
-            return output.clamp_min(torch.finfo(output.dtype).tiny).log()
-        return output
+    def _undo_squashing(self, output: Tensor) -> Tensor:
+        return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+
+    def _with_doubt(self, logits: Tensor) -> Tensor:
+        return self._doubted(logits.log_softmax(self.class_dim - 1 - len(self.shape)))
 
     def terms(self, output: Tensor, batch: Batch) -> Tensor:
         logits, targets = self.logits(with_rows(output, self.shape)), batch.target
@@ -229,11 +254,13 @@ class Bernoulli(Classifier):
             return y
         return shaped(y, self.shape, ': for one class out of several use "categorical"')
 
-    def logits(self, output: Tensor) -> Tensor:
-        if self.probabilities:
-            limits = torch.finfo(output.dtype)
-            return output.clamp_min(limits.tiny).log() - (1 - output).clamp_min(limits.eps).log()
-        return output
+    def _undo_squashing(self, output: Tensor) -> Tensor:
+        limits = torch.finfo(output.dtype)
+        return output.clamp_min(limits.tiny).log() - (1 - output).clamp_min(limits.eps).log()
+
+    def _with_doubt(self, logits: Tensor) -> Tensor:
+        yes, no = (self._doubted(functional.logsigmoid(side)) for side in (logits, -logits))
+        return yes - no
 
     def terms(self, output: Tensor, batch: Batch) -> Tensor:
         logits = self.logits(with_rows(output, self.shape))

@@ -44,7 +44,19 @@ class Custom(Likelihood):
     function: Loss | None = field(compare=False)  # None in a posterior that was loaded without it
     by_row: tuple[bool, ...] = field(default=(True,), compare=False)
     coupled: bool = False
+    gain: float = 1.0
+    shifts: tuple[float, ...] = ()
     name = "custom"
+
+    @property
+    def calibration(self) -> tuple[float, tuple[float, ...]]:
+        return self.gain, self.shifts
+
+    def _calibrated(self, output: Any) -> Any:
+        """Only an output that is one tensor is ever calibrated."""
+        if self.calibration == (1.0, ()):
+            return output
+        return output * self.gain + output.new_tensor(self.shifts or 0.0)
 
     @property
     def couples_rows(self) -> bool:
@@ -62,7 +74,7 @@ class Custom(Likelihood):
                 "a callable likelihood is not stored: pass it again, as "
                 "load(path, model, likelihood=f)"
             )
-        return self.function(output, targets).reshape(())
+        return self.function(self._calibrated(output), targets).reshape(())
 
     def terms(self, output: Any, batch: Batch) -> Tensor:
         if batch.weight is None:
@@ -130,7 +142,7 @@ class Custom(Likelihood):
 
     def predictive(self, group: Group) -> Group:
         if not (distributions := _distributions(group)):
-            return group
+            return replace(group, leaves=[self._calibrated(leaf) for leaf in group.leaves])
         means, variances = map(torch.stack, zip(*map(_moments_of, distributions), strict=True))
         return Group([means], variances.sqrt())
 
