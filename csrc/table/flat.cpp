@@ -2,73 +2,61 @@
 
 #include <pybind11/numpy.h>
 
-#include <algorithm>
-
-#include "table/tensor.hpp"
+#include "table/row.hpp"
 
 namespace py = pybind11;
 
 namespace softleap {
 namespace {
 
-struct Buffer {
-  char* data;
-  Format format;
-  const std::int64_t *shape, *shape_end;
-};
+constexpr int kMostDimensions = 8;  // an array with more goes through Python
 
-bool read_array(const py::array& array, bool written, Buffer& buffer) {
+bool read_array(const py::array& array, bool written, TensorView& view, std::int64_t* strides) {
   static_assert(sizeof(py::ssize_t) == sizeof(std::int64_t));
   const bool is_float = py::array_t<float, py::array::c_style>::check_(array);
   if (!is_float && !py::array_t<double, py::array::c_style>::check_(array)) return false;
-  const auto* shape = reinterpret_cast<const std::int64_t*>(array.shape());
-  buffer = {static_cast<char*>(const_cast<void*>(array.data())),
-            is_float ? Format::kFloat32 : Format::kFloat64, shape, shape + array.ndim()};
+  const int width = is_float ? 4 : 8;
+  view.data = static_cast<char*>(const_cast<void*>(array.data()));
+  view.ndim = static_cast<int>(array.ndim());
+  view.type_code = TensorView::kFloat;
+  view.type_bits = 8 * width;
+  view.shape = reinterpret_cast<const std::int64_t*>(array.shape());
+  view.strides = strides;
+  if (view.ndim > kMostDimensions) return false;
+  for (int d = 0; d < view.ndim; ++d) strides[d] = array.strides(d) / width;
   return (!written || array.writeable()) &&
-         reinterpret_cast<std::uintptr_t>(buffer.data) % bytes_of(buffer.format) == 0;
+         reinterpret_cast<std::uintptr_t>(view.data) % width == 0;
 }
 
-bool read_buffer(py::handle object, bool written, Buffer& buffer) {
+// The public kernels promise less than a table takes: contiguous float32 or float64.
+bool read_buffer(py::handle object, bool written, TensorView& view, std::int64_t* strides) {
   if (py::isinstance<py::array>(object)) {
-    return read_array(py::reinterpret_borrow<py::array>(object), written, buffer);
+    return read_array(py::reinterpret_borrow<py::array>(object), written, view, strides);
   }
-  TensorView view;
-  if (!read_tensor(object.ptr(), view) || view.device_type != kCpuDevice) return false;
-  buffer = {view.data, view.format(), view.shape, view.shape + view.ndim};
-  return bytes_of(buffer.format) >= 4 && view.contiguous_size() >= 0;
+  return read_tensor(object.ptr(), view) && view.device_type == kCpuDevice &&
+         bytes_of(view.format()) >= 4 && view.contiguous_size() >= 0;
 }
 
 }  // namespace
 
 bool read_flat_row(const Kernel& kernel, const py::tuple& buffers, Segment& segment) {
   if (static_cast<int>(buffers.size()) != kernel.operands) return false;
-  Buffer first{};
+  TensorView views[kMaxOperands];
+  std::int64_t strides[kMaxOperands][kMostDimensions];
+  Span spans[kMaxOperands], *end = spans;
   for (int k = 0; k < kernel.operands; ++k) {
     const py::handle object = PyTuple_GET_ITEM(buffers.ptr(), k);
+    const bool written = kernel.written >> k & 1;
     if (object.is_none() && (kernel.optional >> k & 1)) continue;
-    Buffer buffer;
-    if (!read_buffer(object, kernel.written >> k & 1, buffer)) return false;
-    if (k == 0) {
-      first = buffer;
-      segment.size = 1;
-      std::for_each(first.shape, first.shape_end, [&](i64 side) { segment.size *= side; });
-    }
-    if (buffer.format != first.format ||
-        !std::equal(first.shape, first.shape_end, buffer.shape, buffer.shape_end)) {
+    if (!read_buffer(object, written, views[k], strides[k]) || !add_operand(views, k, 0, segment) ||
+        segment.format[k] != segment.format[0]) {
       return false;
     }
-    const auto bytes = static_cast<std::uintptr_t>(segment.size * bytes_of(first.format));
-    for (int j = 0; j < k; ++j) {
-      const auto a = reinterpret_cast<std::uintptr_t>(segment.data[j]);
-      const auto b = reinterpret_cast<std::uintptr_t>(buffer.data);
-      const bool either_written = (kernel.written >> j | kernel.written >> k) & 1;
-      if (a != 0 && either_written && a < b + bytes && b < a + bytes) return false;
-    }
-    segment.data[k] = buffer.data;
-    segment.format[k] = buffer.format;
+    segment.data[k] = views[k].data;
+    const auto begin = reinterpret_cast<std::uintptr_t>(views[k].data);
+    *end++ = {begin, begin + segment.size * bytes_of(segment.format[k]), 0, written};
   }
-  segment.is_double = first.format == Format::kFloat64;
-  return true;
+  return !overlap(spans, end);
 }
 
 }  // namespace softleap

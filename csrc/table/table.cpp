@@ -10,32 +10,6 @@ namespace py = pybind11;
 namespace softleap {
 namespace {
 
-// The number of elements from dimension `from` on, or -1 if they have gaps or repeats.
-i64 dense_size(const TensorView& view, int from) {
-  i64 size = 1;
-  int unplaced = 0;
-  for (int d = from; d < view.ndim; ++d) {
-    if (view.shape[d] == 0) return 0;
-    unplaced += view.shape[d] > 1;
-  }
-  for (; unplaced > 0; --unplaced) {
-    int d = view.ndim - 1;
-    while (d >= from && (view.shape[d] == 1 || view.strides[d] != size)) --d;
-    if (d < from) return -1;
-    size *= view.shape[d];
-  }
-  return size;
-}
-
-bool laid_out_alike(const TensorView& a, const TensorView& b, int from, bool empty) {
-  if (a.ndim != b.ndim) return false;
-  for (int d = 0; d < a.ndim; ++d) {
-    if (a.shape[d] != b.shape[d]) return false;
-    if (d >= from && !empty && a.shape[d] > 1 && a.strides[d] != b.strides[d]) return false;
-  }
-  return true;
-}
-
 PyObject* const* items_of(py::handle list, i64 rows) {
   if (!PyList_Check(list.ptr()) || PyList_GET_SIZE(list.ptr()) != rows) {
     throw py::value_error("every column must be a list with one entry per row");
@@ -135,15 +109,8 @@ bool Table::add_row(i64 row, PyObject* const* tensors, const Segment& common, u6
         view.device_index != device_index_) {
       return false;
     }
-    if (k == 0) {
-      if (from == 1 && (view.ndim == 0 || view.shape[0] != chains_)) return false;
-      segment.size = dense_size(view, from);
-      if (segment.size < 0) return false;
-    } else if (!laid_out_alike(views[0], view, from, segment.size == 0)) {
-      return false;
-    }
-    segment.format[k] = view.format();
-    segment.is_double |= segment.format[k] == Format::kFloat64;
+    if (k == 0 && from == 1 && (view.ndim == 0 || view.shape[0] != chains_)) return false;
+    if (!add_operand(views, k, from, segment)) return false;
   }
 
   for (int chain = 0; chain < chains_; ++chain) {
@@ -159,18 +126,6 @@ bool Table::add_row(i64 row, PyObject* const* tensors, const Segment& common, u6
     segment.settings += settings_stride_;
   }
   return true;
-}
-
-// Whether anything written shares a byte with anything else.
-bool Table::overlap(Span* first, Span* last) {
-  std::sort(first, last, [](const Span& a, const Span& b) { return a.begin < b.begin; });
-  std::uintptr_t any_end = 0, written_end = 0;
-  for (const Span* span = first; span != last; ++span) {
-    if (span->begin < (span->written ? any_end : written_end)) return true;
-    any_end = std::max(any_end, span->end);
-    if (span->written) written_end = std::max(written_end, span->end);
-  }
-  return false;
 }
 
 double* Table::sums_in(py::handle tensor, i64 count) const {

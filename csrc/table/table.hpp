@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/kernel.hpp"
-#include "table/tensor.hpp"
+#include "table/row.hpp"
 
 namespace softleap {
 
@@ -42,17 +42,10 @@ class Table {
   void advance_counters() const;
 
  private:
-  struct Span {
-    std::uintptr_t begin, end;
-    i64 row;
-    bool written;
-  };
-
   bool add_row(i64 row, PyObject* const* tensors, const Segment& common, u64 stream, u64 key);
   void adopt_device(PyObject* const* tensors, i64 count);
   void decline_overlaps();
   bool read_step(PyObject* step, u64& value);
-  static bool overlap(Span* first, Span* last);
 
   const Kernel& kernel_;
   const int chains_, user_operands_;

@@ -73,7 +73,6 @@ bool is_backed(PyObject* object, const TensorView& view, Origin origin) {
 }  // namespace
 
 Format TensorView::format() const {
-  constexpr int kFloat = 2, kBrainFloat = 4;
   if (type_code == kBrainFloat) return Format::kBFloat16;
   if (type_code != kFloat) return Format::kAbsent;
   return type_bits == 32 ? Format::kFloat32 : type_bits == 64 ? Format::kFloat64 : Format::kFloat16;

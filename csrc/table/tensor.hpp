@@ -11,6 +11,8 @@ namespace softleap {
 
 // The layout of DLPack's DLTensor, version 1.
 struct TensorView {
+  static constexpr int kFloat = 2, kBrainFloat = 4;  // type codes
+
   char* data;
   std::int32_t device_type, device_index;
   std::int32_t ndim;

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from softleap.kernels import rules
-from softleap.kernels.buffers import Buffer, check_range, checked, run_flat
+from softleap.kernels.buffers import Buffer, check_range, run_flat
 from softleap.kernels.force import Force, dead_zone, energy_coefficient, force_of
+from softleap.kernels.rows import checked
 from softleap.priors import Flat, Prior, as_prior
 
 _FLAT = Flat()
