@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import softleap as sl
-from bench.shapes import SHAPES, make_params
+from bench.shapes import SHAPES
 from softleap.optim.stochastic_nshmc import REDRAW_EVERY
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -19,18 +19,19 @@ _BUFFERS_MOVED = 7  # a step reads four and writes three
 
 @functools.lru_cache(maxsize=1)
 def params_of(model):
-    params = []
-    for shape in MODELS[model]:
-        (made,) = make_params([shape])
-        params.append(torch.nn.Parameter(made.detach().to("cuda")))
-        params[-1].grad = made.grad.to("cuda")
+    """Made on the card: filling and sending gigabytes would take longer than the benchmark."""
+    params = [
+        torch.nn.Parameter(0.05 * torch.randn(shape, device="cuda")) for shape in MODELS[model]
+    ]
+    for param in params:
+        param.grad = -0.02 * param.detach()
     return params
 
 
-def ihl_step(params, backend):
+def ihl_step(params):
     """With the default schedule, and a loss that is on the GPU."""
     loss = torch.ones((), device="cuda")
-    return functools.partial(sl.IHLAdam(params, backend=backend).step, loss=loss)
+    return functools.partial(sl.IHLAdam(params, backend="native").step, loss=loss)
 
 
 def copy_of_the_same_bytes(params):
@@ -56,27 +57,25 @@ def compare(versus):
     return run
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("model", SHAPES)
-def test_ihl_adam_against_fused_adam(compare, model, backend):
+def test_ihl_adam_against_fused_adam(compare, model):
     params = params_of(model)
-    ours, fused = ihl_step(params, backend), torch.optim.Adam(params, fused=True).step
-    goal = FUSED_GOALS.get(model) if backend == "native" else None
-    compare(f"IHLAdam.step, {backend}: {model}", "fused Adam", ours, fused, goal)
+    ours, fused = ihl_step(params), torch.optim.Adam(params, fused=True).step
+    goal = FUSED_GOALS.get(model)
+    compare(f"IHLAdam.step: {model}", "fused Adam", ours, fused, goal)
 
 
 @pytest.mark.parametrize("model", ["gpt2", "gpt2 x 4"])
 def test_ihl_adam_against_the_bandwidth(compare, model):
     params = params_of(model)
-    ours, copy = ihl_step(params, "native"), copy_of_the_same_bytes(params)
-    compare(f"IHLAdam.step, native: {model}", "copy of the same bytes", ours, copy, 0.9)
+    ours, copy = ihl_step(params), copy_of_the_same_bytes(params)
+    compare(f"IHLAdam.step: {model}", "copy of the same bytes", ours, copy, 0.9)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("model", SHAPES)
-def test_minibatch_step_against_fused_adam(compare, model, backend):
+def test_minibatch_step_against_fused_adam(compare, model):
     params = params_of(model)
-    ours = sl.StochasticNSHMC(params, 1e-5, num_data=48_000, warmup=10**9, backend=backend).step
+    ours = sl.StochasticNSHMC(params, 1e-5, num_data=48_000, warmup=10**9, backend="native").step
     fused = torch.optim.Adam(params, fused=True).step
-    goal = 1 / 1.2 if backend == "native" else None
-    compare(f"StochasticNSHMC.step, {backend}: {model}", "fused Adam", ours, fused, goal)
+    goal = 1 / 1.2
+    compare(f"StochasticNSHMC.step: {model}", "fused Adam", ours, fused, goal)

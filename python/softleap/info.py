@@ -29,8 +29,7 @@ def _openmp() -> str:
 def _backend(device: torch.device) -> str:
     if not cuda.serves(device):
         return backend_for(device)
-    card = torch.cuda.get_device_name(device)
-    return f"{backend_for(device)} ({card}; backend='native' tries the CUDA kernels)"
+    return f"{backend_for(device)} ({torch.cuda.get_device_name(device)})"
 
 
 def describe() -> dict[str, str]:

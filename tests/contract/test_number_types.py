@@ -115,9 +115,8 @@ def test_a_bfloat16_second_moment_neither_stalls_nor_drifts(subject, device, lat
 
 @pytest.mark.subjects("ihl", backend="native")
 def test_bfloat16_state_reaches_the_same_loss(subject, device):
-    losses = []
-    for state_dtype in (None, torch.bfloat16):
-        torch.manual_seed(0)
+    def final_loss(seed, state_dtype):
+        torch.manual_seed(seed)
         x = torch.randn(2000, 16, device=device)
         y = x[:, :4].sin().sum(1, keepdim=True) + 0.2 * torch.randn_like(x[:, :1])
         model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
@@ -128,9 +127,15 @@ def test_bfloat16_state_reaches_the_same_loss(subject, device):
             loss = functional.mse_loss(model(x[batch]), y[batch])
             loss.backward()
             optimizer.step(loss=loss)
-        losses.append(functional.mse_loss(model(x), y).item())
-    assert losses[0] < 0.05  # the noise alone is 0.04
-    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+        return functional.mse_loss(model(x), y).item()
+
+    wide, narrow = (
+        torch.tensor([final_loss(seed, dtype) for seed in range(5)])
+        for dtype in (None, torch.bfloat16)
+    )
+    assert wide.mean() < 0.05  # the noise alone is 0.04
+    # Rounding sends a run down another path, much as another seed does.
+    assert (narrow - wide).mean().abs() < 3 * wide.std() * (2 / 5) ** 0.5
 
 
 @pytest.mark.subjects(*WITH_LR, backend="native")

@@ -19,17 +19,35 @@ def adam_on(tensors, backend="native"):
     return sl.IHLAdam(tensors, backend=backend)
 
 
-def test_cuda_gets_the_compiled_kernels_only_when_asked():
-    assert backend_for(CUDA) == "reference"
-    assert backend_for(CUDA, "native") == "native"
+@pytest.fixture
+def untried():
+    launcher.kernels_load_on.cache_clear()
+    yield
+    launcher.kernels_load_on.cache_clear()
+
+
+def test_the_kernels_are_the_default_where_they_load(gpu, untried):
+    assert launcher.kernels_load_on(gpu) and backend_for(gpu) == "native"
+
+
+def test_where_they_do_not_the_reference_runs_after_one_warning(monkeypatch, untried):
+    def refuse(device):
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(cuda, "open_device", refuse)
+    with pytest.warns(RuntimeWarning, match="plain PyTorch will: no driver") as caught:
+        assert [backend_for(CUDA), backend_for(CUDA)] == ["reference"] * 2
+    assert len(caught) == 1 and backend_for(CUDA, "native") == "native"
 
 
 def test_info_names_each_device_s_back_end(monkeypatch):
     monkeypatch.setattr(info, "_devices", lambda: [torch.device("cpu"), CUDA])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
+    monkeypatch.setattr(launcher, "kernels_load_on", lambda device: True)
     described = info.describe()
     assert described["back end on cpu"] == "native"
-    assert described["back end on cuda:0"].startswith("reference (A card;")
+    assert described["back end on cuda:0"] == "native (A card)"
 
 
 def test_other_devices_get_only_the_reference(monkeypatch):

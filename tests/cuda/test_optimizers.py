@@ -82,7 +82,7 @@ def test_resuming_on_the_gpu_gives_the_same_bits(gpu, name, backend):
 
 
 @pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
-@pytest.mark.parametrize("backend", ["native", "auto"])
+@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize(
     "options",
     [{"method": "exact", "draws": 20}, {"sparsity": 0.5, "epochs": 100, "lr": 0.03}],
@@ -90,7 +90,7 @@ def test_resuming_on_the_gpu_gives_the_same_bits(gpu, name, backend):
 )
 def test_fit_takes_a_gpu_model_and_data_on_the_host(gpu, backend, options, request, tmp_path):
     emulated = gpu.type == "cpu"
-    if emulated and (backend == "auto" or "draws" in options):
+    if emulated and (backend == "reference" or "draws" in options):
         pytest.skip("needs a GPU")
     launches = request.getfixturevalue("emulator").variable("launches") if emulated else None
     before = launches and launches.value

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +23,7 @@ from softleap.kernels import cuda
 from softleap.kernels.reference import joined
 from softleap.kernels.reference.driver import Segment, run_segment
 from softleap.kernels.rows import Row, admit, as_real, staged
-from softleap.kernels.rules import Rule
+from softleap.kernels.rules import SOFT_THRESHOLD, Rule
 
 Columns: TypeAlias = Sequence[Sequence[Tensor | None]]
 Settings: TypeAlias = "array[float] | NDArray[np.float64]"
@@ -41,11 +43,26 @@ def check_backend(backend: str) -> str:
     return backend
 
 
+@functools.cache
+def kernels_load_on(device: torch.device) -> bool:
+    """Tries one kernel on a GPU. Where that fails, it warns once."""
+    cuda.refuse_capture()
+    try:
+        cuda.open_device(device)
+        probe = [[torch.zeros(1, device=device)]]
+        launch(SOFT_THRESHOLD, probe, array("d", [0]), backend="native")
+    except (ImportError, OSError, RuntimeError) as error:
+        message = f"softleap's kernels cannot run on {device}, so plain PyTorch will: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
 def backend_for(device: torch.device, backend: str = "auto") -> str:
     """``"native"`` or ``"reference"``: what runs on ``device`` when ``backend`` is asked for."""
     if backend == "auto":
-        # The CUDA kernels have never run on a GPU, so they are nobody's default.
-        return "native" if device.type == "cpu" else "reference"
+        is_native = device.type == "cpu" or (cuda.serves(device) and kernels_load_on(device))
+        return "native" if is_native else "reference"
     if backend == "native" and not (device.type == "cpu" or cuda.serves(device)):
         raise RuntimeError(f"there are no native kernels for {device}; use backend='auto'")
     return check_backend(backend)
@@ -85,12 +102,13 @@ def launch(
         Whether every row was fit to run as it was, with no checks in Python.
     """
     suspects: Sequence[int] = range(len(columns[0]))
-    if backend == "auto":
+    on_gpu = backend == "auto" and suspects and getattr(columns[0][0], "is_cuda", False)
+    if backend == "auto" and not on_gpu:
         threads = torch.get_num_threads()
         suspects = _native.run(
             rule.index, columns, settings, chains, user_operands, seed, step, keys, sums, threads
         )
-    elif backend == "native" and suspects:
+    elif suspects and (backend_for(_device_of(columns[0][0])) if on_gpu else backend) == "native":
         table = rule.index, columns, settings, chains, user_operands, seed, step, keys
         suspects = _run_compiled(rule, _device_of(columns[0][0]), table, sums)
     direct = True

@@ -30,7 +30,7 @@ def open_device(device: torch.device) -> Device:
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
         major = (torch.version.cuda or "13").split(".")[0]
         raise RuntimeError(
-            f"backend='native' on {device} needs NVIDIA's Python bindings: "
+            f"the kernels for {device} need NVIDIA's Python bindings: "
             f"pip install 'cuda-bindings=={major}.*'"
         )
     from softleap.kernels.cuda.device import Device
