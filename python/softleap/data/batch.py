@@ -65,6 +65,10 @@ class Schema:
         targets = (key for key in (*spare, self.target, *_TARGET_KEYS) if key in given)
         return inputs, next((k for k in targets if k not in inputs or k == self.target), None)
 
+    def column_names(self, count: int) -> list[str]:
+        """Of a table that is the only input."""
+        return self.columns.get(self.inputs[0]) or [f"x{place}" for place in range(count)]
+
     def columns_for(self, given: Sequence[str]) -> dict[str | None, list[str] | None]:
         inputs, target = self._match(given)
         pairs = zip((*inputs, target), (*self.inputs, self.target), strict=True)

@@ -70,6 +70,17 @@ def pretrained(value: Any) -> bool | list[str] | None:
     return sorted(names)
 
 
+def check_selection(select: object, groups: object, sparsity: object) -> None:
+    if select not in (None, "inputs"):
+        raise ValueError(f'select must be "inputs" or None, not {select!r}')
+    if select is None and groups is not None:
+        raise ValueError('groups= says which columns share a gate, so it needs select="inputs"')
+    if select is not None and sparsity is not None:
+        raise ValueError(
+            "select= infers which inputs to drop, and sparsity= fixes a share: give one"
+        )
+
+
 def target_accept(value: Any) -> float | None:
     if (share := real("target_accept", value, below=1)) == 0:
         raise ValueError("target_accept must be above 0")

@@ -68,10 +68,23 @@ def _pruned(
     masked.attach(predictor.statistics(1, chains, lambda chain, _: means[chain]))
     masked_nlls = metrics.draw_nlls(ensemble.of(masked), problem.likelihood, sample)[:, 0]
 
+    def scored(chain: int, place: int) -> Weights:
+        return store.draw(chain, (store.capacity - 1) % every + place * every)
+
+    def has_the_means_zeros(chain: int, place: int) -> bool:
+        return all(
+            torch.equal(v == 0, means[chain][n] == 0)
+            for n, v in scored(chain, place).items()
+            if n in sampled
+        )
+
     def choose(chain: int) -> Weights:
         if masked_nlls[chain] > nlls[chain].mean():
-            for place in nlls[chain].argsort().tolist():
-                draw = store.draw(chain, (store.capacity - 1) % every + place * every)
+            places = nlls[chain].argsort().tolist()
+            if problem.rescaling.gates:  # first, those with just the features that most draws have
+                places.sort(key=lambda place: not has_the_means_zeros(chain, place))
+            for place in places:
+                draw = scored(chain, place)
                 thresholded = {name: draw[name] for name in sampled if store.slots[name].sparse}
                 if nlls[chain, place] < masked_nlls[chain] and estimates.is_usable(
                     thresholded, sparsity
@@ -228,6 +241,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         is_random=_is_random(problem, ensemble),
         # TorchScript hides its operations, so that nothing seems to be read.
         unread=unread if any(id(weight) in used for weight in model.weights) else [],
+        features=problem.rescaling.gates.features if problem.rescaling.gates else None,
         ending=history.ending,
         leave_one_out=left_out,
         held_out=0 if problem.held_out is None else problem.held_out.size,

@@ -28,6 +28,7 @@ from softleap.fitting.progress import Progress
 from softleap.fitting.run import Options, Sampler, State
 from softleap.fitting.weights import ClassWeight
 from softleap.kernels import backend_for
+from softleap.model.gates import Groups
 from softleap.model.likelihoods.custom import Loss
 from softleap.model.sampled import PriorChoice
 from softleap.model.trained import Pretrained
@@ -97,6 +98,8 @@ def fit(
     target_accept: float | None = None,
     pretrained: Pretrained = None,
     keep_zeros: bool = False,
+    select: str | None = None,
+    groups: Groups = None,
 ) -> Posterior:
     """Sample the posterior of a model's weights. The model itself is left as it was.
 
@@ -127,6 +130,9 @@ def fit(
         patience: Stop when that many held-out scores in a row have not improved on the best.
         class_weight: "balanced", a dict from label to weight, or a weight for each class.
         sample_weight: A weight for each example. A weight of 2 counts as two such examples.
+        select: "inputs" gives each input feature a spike-and-slab gate: see ``features()``.
+        groups: Under ``select``, the columns that share a gate: a dict from a feature's name to
+            its columns, or the feature's name for each column.
         target: The key of the targets in batches that are dicts, if it is not a usual one.
         output: The index or key of the output that a named likelihood reads, if there is a choice.
         warmup: The transitions that tune the exact sampler before its draws. It implies "exact".
@@ -142,6 +148,9 @@ def fit(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of one argument, not {callback!r}")
     arguments.check_validation(validation, patience)
+    arguments.check_selection(select, groups, sparsity)
+    if select and temperature is None:
+        temperature = 1.0  # or inclusion would be no probability
     stored = Stored.at(path)
     seed = arguments.whole("seed", seed, 0, _MAX_SEED)
     options = Options(
@@ -186,6 +195,8 @@ def fit(
                 sample_weight=sample_weight,
                 target=target,
                 output=output,
+                select=select,
+                groups=groups,
                 batch_size=options.batch_size,
                 seed=options.seed,
                 rescales_outputs=rescales_outputs,

@@ -49,14 +49,17 @@ def data_digest(data: Data | None) -> str | None:
 
 def model_digest(problem: Problem) -> str:
     model, noise = problem.model, problem.noise
-    shapes = [(s.name, tuple(s.value.shape), problem.user_priors[s.name]) for s in model.sampled]
+    shapes = [
+        (s.name, tuple(s.value.shape), problem.user_priors.get(s.name)) for s in model.sampled
+    ]
     sigma = None if noise.is_inferred or noise.scale is None else noise.start * noise.scale
     description = (
         shapes,
         problem.likelihood.name,
         None if sigma is None else sigma.astype(np.float32),
     )
-    return files.checksum([], repr(description))
+    gates = problem.rescaling.gates
+    return files.checksum([], repr(description) + repr(gates.features if gates else ""))
 
 
 def fixed_digest(problem: Problem) -> str:

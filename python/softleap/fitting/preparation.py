@@ -22,6 +22,7 @@ from softleap.fitting.problem import Problem
 from softleap.fitting.weights import ClassWeight, class_weights, with_sample_weight
 from softleap.model import models, trained
 from softleap.model.calls import REFUSALS, Call, OutputKey, find_call, keywords_of, repeated
+from softleap.model.gates import Groups, add_gates
 from softleap.model.intake import Data, Intake, checked_targets
 from softleap.model.likelihoods.base import Likelihood
 from softleap.model.likelihoods.choice import choose_likelihood, choose_output
@@ -130,6 +131,8 @@ def prepare(
     sample_weight: Any = None,
     target: str | None = None,
     output: OutputKey = None,
+    select: str | None = None,
+    groups: Groups = None,
     batch_size: int | None = None,
     seed: int = 0,
     rescales_outputs: bool = True,
@@ -163,13 +166,19 @@ def prepare(
         learned = trained.measured(network, chosen, batches)
     else:
         learned = trained.named(network, pretrained)
-    rescaling = choose_rescaling(network, chosen, plain, of_outputs=rescales_outputs)
+    rescaling = choose_rescaling(
+        network, chosen, plain, of_outputs=rescales_outputs, of_inputs=bool(select)
+    )
     intake = replace(intake, rescaling=rescaling)
     training = Data(source, intake, network.chunk_rows, network.batch_statistics)
     few = training.over(sample)
     set_start(network, rescaling, chosen, few.first(network.chunk_rows), learned)
     if rescaling.units is not None:
         network.sampled = [rescaling.units.convert_prior(s) for s in network.sampled]
+    if select:
+        gates = add_gates(network, rescaling.features, groups)
+        user_priors |= {s.name: s.prior for s in network.sampled if s.name in gates.readers}
+        training.intake = few.intake = replace(intake, rescaling=replace(rescaling, gates=gates))
 
     held_out = None if held is None else training.over(held)
     if validation is not None and not isinstance(validation, numbers.Real):

@@ -57,9 +57,11 @@ class Problem:
 
     @property
     def slots(self) -> dict[str, Slot]:
-        sampled = self.model.sampled
+        gated = self.rescaling.gates.readers if self.rescaling.gates else []
         slots = {
-            s.name: Slot(tuple(s.value.shape), isinstance(s.prior, SpikeSlab)) for s in sampled
+            s.name: Slot(tuple(s.value.shape), isinstance(s.prior, SpikeSlab) or s.name in gated)
+            for s in self.model.sampled
+            if s.name in self.user_priors
         }
         return slots if self.noise.scale is None else {**slots, NOISE: Slot(self.noise.start.shape)}
 
@@ -77,7 +79,7 @@ class Problem:
         return store.rectangle()[0]
 
     def _to_user(self, weights: list[Tensor], noise: Tensor | None) -> list[Tensor]:
-        named = dict(zip(self.user_priors, weights, strict=True))
+        named = {s.name: weight for s, weight in zip(self.model.sampled, weights, strict=True)}
         values = list(self.model.padding.restored(self.rescaling.to_user(named)).values())
         if self.noise.scale is None:
             return values

@@ -84,8 +84,8 @@ def _absorbs(model: Model, readers: dict[str, str | None], like: Tensor) -> bool
         return bool((run(table) - internal).abs().max() <= 1e-3 * internal.abs().max())
 
 
-def find_features(model: Model, inputs: Inputs) -> Features | None:
-    """``inputs`` are a random sample of the data."""
+def find_features(model: Model, inputs: Inputs, always: bool = False) -> Features | None:
+    """``inputs`` are a random sample of the data. ``always`` standardises usable ones too."""
     table, reads = inputs[0], model.footprint.input_readers
     if len(inputs) > 1 or table.ndim != 2 or not table.is_floating_point():
         return None
@@ -95,7 +95,7 @@ def find_features(model: Model, inputs: Inputs) -> Features | None:
     values = table.to("cpu", torch.float64)
     variance, mean = torch.var_mean(values, 0, correction=0)
     ranges = _ranges(values)
-    if _is_usable(ranges, mean):
+    if not always and _is_usable(ranges, mean):
         return None
 
     centred = all(bias in by_id and by_id[bias].may_shift for bias in reads.values())

@@ -11,6 +11,7 @@ from torch import Tensor
 from softleap.data.batch import Batch, Inputs
 from softleap.model import head, models, probes
 from softleap.model.features import Features, find_features
+from softleap.model.gates import GATE, Gates
 from softleap.model.likelihoods.base import Likelihood
 from softleap.model.likelihoods.custom import Custom
 from softleap.model.likelihoods.gaussian import Gaussian
@@ -26,28 +27,36 @@ class Rescaling:
     features: Features | None = None
     units: Units | None = None  # of Gaussian targets
     outputs: Units | None = None  # of the last layers, under a callable likelihood
+    gates: Gates | None = None
 
     def inputs(self, given: Inputs) -> Inputs:
         return given if self.features is None else (self.features.standardise(given[0]),)
 
     def to_user(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converted = dict(weights)
-        for change in (self.features, self.units, self.outputs):
+        for change in (self.gates, self.features, self.units, self.outputs):
             converted |= change.to_user(converted) if change else {}
+        if self.gates is not None:
+            del converted[GATE]
         return converted
 
     def to_internal(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         converted = dict(weights)
-        for change in (self.outputs, self.units, self.features):
+        for change in (self.outputs, self.units, self.features, self.gates):
             converted |= change.to_internal(converted) if change else {}
         return converted
 
 
 def choose_rescaling(
-    model: Model, likelihood: Likelihood, sample: Batch, *, of_outputs: bool = True
+    model: Model,
+    likelihood: Likelihood,
+    sample: Batch,
+    *,
+    of_outputs: bool = True,
+    of_inputs: bool = False,
 ) -> Rescaling:
     """``sample`` is a random one of the data, in the user's units."""
-    found = Rescaling(find_features(model, sample.inputs))
+    found = Rescaling(find_features(model, sample.inputs, always=of_inputs))
     if isinstance(likelihood, Gaussian):
         assert likelihood.moments is not None
         probe = found.inputs(model.probe)

@@ -31,6 +31,7 @@ class Sampled:
     value: nn.Parameter
     prior: Prior
     hyper_scale: float
+    rarity: float = 1.0  # an inferred inclusion has the prior Beta(1, rarity)
 
     @property
     def has_fixed_scale(self) -> bool:

@@ -106,6 +106,13 @@ class Ensemble:
             weights = {name: self.store.get(name, 0, slice(1)) for name in self.names}
             return self._run_one(call, inputs, weights)[0]
 
+    def input_readers(self, table: Tensor) -> list[str]:
+        """The weights of the linear layers that read this, the model's only input."""
+        with _RUNNING:
+            call, _ = self._call((table,))
+            read = probes.watch(self.model, call, call.prepare(repeated((table,), 2))).input_readers
+        return [name for name, weight in self._live.items() if id(weight) in read]
+
     def module(self, weights: dict[str, Tensor]) -> nn.Module:
         with _RUNNING:
             module = models.private_copy(self.model)

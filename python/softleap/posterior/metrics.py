@@ -12,7 +12,13 @@ from softleap.data.columns import require_finite
 from softleap.data.sources import Source
 from softleap.model.likelihoods.base import Evaluation, Likelihood, Sums
 from softleap.model.outputs import Group
-from softleap.posterior.ensemble import Ensemble
+from softleap.posterior.ensemble import Block, Ensemble
+
+
+def targets_of(ensemble: Ensemble, likelihood: Likelihood, block: Block) -> Tensor:
+    given = ensemble.interface.schema.target_of(block.fields)
+    require_finite(given, "targets", block.place)
+    return likelihood.targets(given, ensemble.store.dtype).to(ensemble.device)
 
 
 def labelled(
@@ -20,9 +26,7 @@ def labelled(
 ) -> Iterator[tuple[Iterator[Group], Tensor]]:
     """Each block's outputs, and its targets."""
     for block in ensemble.blocks(source, whole=likelihood.couples_rows):
-        given = ensemble.interface.schema.target_of(block.fields)
-        require_finite(given, "targets", block.place)
-        targets = likelihood.targets(given, ensemble.store.dtype).to(ensemble.device)
+        targets = targets_of(ensemble, likelihood, block)
         yield ensemble.groups(block, every), targets
 
 

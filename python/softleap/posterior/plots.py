@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from softleap.posterior.features import FeatureTable
 from softleap.posterior.record import Monitors, describe_draws
 from softleap.posterior.summary import Summary
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MAX_LAYERS = 24
+_MAX_LAYERS, _MAX_FEATURES = 24, 25
 
 
 def new_figure(shown: bool) -> Figure:
@@ -83,6 +84,27 @@ def _reliability(axes: Axes, table: Tensor, regression: bool, data_name: str) ->
     labels = ("interval level", "coverage") if regression else ("confidence", "accuracy")
     axes.set(xlabel=labels[0], ylabel=labels[1], xlim=(0, 1.03), ylim=(-0.03, 1.03))
     axes.legend(fontsize="small", loc="lower right", markerscale=0.5)
+
+
+def draw_features(figure: Figure, table: FeatureTable) -> None:
+    rows, labels = table.foremost(_MAX_FEATURES), table.labels
+    values, places = {name: v[rows] for name, v in table.values.items()}, range(len(rows))
+    figure.set_size_inches(10 if "mean" in values else 6.5, 1.3 + 0.27 * len(rows))
+    figure.set_layout_engine("constrained")
+    left, *right = figure.subplots(1, 1 + ("mean" in values), sharey=True, squeeze=False)[0]
+    bars = left.barh(places, values["inclusion"], height=0.6)
+    left.bar_label(bars, fmt="%.2f", padding=2, fontsize="small")
+    left.set_yticks(places, [labels[row] for row in rows], parse_math=False)
+    part = f" (first {len(rows)} of {len(labels):,})" * (len(rows) < len(labels))
+    left.set(title=f"Inclusion{part}", xlabel="share of draws", xlim=(0, 1.1))
+    left.set_ylim(len(rows) - 0.5, -0.5)
+    for axes in right:
+        axes.axvline(0, color="grey", linewidth=1)
+        axes.hlines(places, values["low"], values["high"], linewidth=2)
+        axes.plot(values["mean"], places, "o", markersize=4, color="black")
+        axes.set(
+            title=f"Coefficient, with {table.level:.0%} interval", xlabel="per unit of the feature"
+        )
 
 
 def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_name: str) -> None:

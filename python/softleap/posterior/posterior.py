@@ -12,18 +12,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from softleap._support import files, memory
+from softleap._support import files
 from softleap.data.opening import open_source
 from softleap.data.sources import Source
 from softleap.model import models
 from softleap.model.likelihoods.base import Evaluation
-from softleap.posterior import diagnostics, estimates, metrics, plots, prediction, storage
+from softleap.posterior import diagnostics, estimates, exchange, metrics, plots, prediction, storage
+from softleap.posterior.features import FeatureTable, feature_table
 from softleap.posterior.pooled import Pooled
 from softleap.posterior.record import describe_draws
 from softleap.posterior.store import NOISE
 from softleap.posterior.summary import Summary
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
 
 
@@ -189,6 +191,7 @@ class Posterior:
             zeros={name: store.zero_share(name) for name in record.priors},
             priors=record.priors,
             settings={**record.settings, "seed": record.seed},
+            features=None if record.sparsity else feature_table(self._contents, 0.9),
             ending=record.ending,
             held_out=record.held_out,
             leave_one_out=record.leave_one_out,
@@ -214,20 +217,35 @@ class Posterior:
             figure.savefig(path, dpi=110)
         return figure
 
-    def to_arviz(self) -> Any:
-        """An ``xarray.DataTree`` with the draws, the noise and the monitored predictions."""
-        from arviz_base import from_dict
+    def _feature_table(self, level: float) -> FeatureTable:
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
+        if (table := feature_table(self._contents, level)) is None:
+            raise ValueError(
+                'this posterior cannot say which features matter: fit with select="inputs", on '
+                "one input of shape (N, features)"
+            )
+        return table
 
-        store = self._store
-        size = sum(store.slots[name].size for name in self._record.priors) * self._ensemble.size
-        memory.require(size * store.dtype.itemsize, "the dense draws", "Use draws[name] instead.")
-        posterior = {name: store.whole(name).numpy() for name in self._record.priors}
-        if (noise := self.noise) is not None:
-            posterior["noise_sigma" if "noise" in posterior else "noise"] = noise.numpy()
-        monitored = {"prediction": self._contents.monitors.predictions.numpy().copy()}
-        return from_dict(
-            {"posterior": posterior, "predictions": monitored}, check_conventions=False
-        )
+    def features(self, level: float = 0.9) -> pandas.DataFrame:
+        """By feature: ``inclusion``, the share of all draws that use it. For a single linear
+        layer also its coefficient's ``mean``, ``sd``, and central interval ``low`` to ``high``."""
+        return self._feature_table(level).to_frame()
+
+    def plot_features(
+        self, level: float = 0.9, *, path: str | os.PathLike[str] | None = None
+    ) -> Figure:
+        """A picture of ``features()``, for the foremost 25. ``path`` is as in ``plot``."""
+        table, figure = self._feature_table(level), plots.new_figure(shown=path is None)
+        plots.draw_features(figure, table)
+        if path is not None:
+            figure.savefig(path, dpi=110)
+        return figure
+
+    def to_arviz(self, data: Any = None) -> Any:
+        """An ``xarray.DataTree`` with the draws, ``sample_stats`` and the monitored predictions.
+        With ``data`` it also has their ``log_likelihood`` and ``observed_data``, for ``loo``."""
+        return exchange.to_arviz(self._contents, None if data is None else self._open(data))
 
     def save(self, path: str | os.PathLike[str], *, frozen: bool = False) -> None:
         """Write one safetensors file, atomically. It has only the checksums of the frozen

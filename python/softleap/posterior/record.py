@@ -11,6 +11,8 @@ from torch import Tensor
 
 from softleap.data.batch import Schema
 
+DRAW_TRACE = "draw/"  # starts the name of a trace that has a value for each draw
+
 
 def describe_draws(chains: int, draws: int) -> str:
     return f"{chains} chain{'s' * (chains > 1)} of {draws:,} draw{'s' * (draws > 1)}"
@@ -40,6 +42,7 @@ class Record:
     takes_one_row: bool = False
     is_random: bool = False  # even in evaluation mode
     unread: list[str] = field(default_factory=list)  # frozen tensors that the model never used
+    features: list[str] | None = None  # of each column, if the inputs had gates
     ending: str | None = None  # how far a fit that ended early had come
     leave_one_out: dict[str, float] = field(default_factory=dict)  # if the chains may disagree
     held_out: int = 0

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from softleap.posterior.diagnostics import Convergence
+from softleap.posterior.features import FeatureTable
 from softleap.posterior.record import describe_draws
+
+_MOST_FEATURES = 15
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +34,7 @@ class Summary:
     zeros: dict[str, float]
     priors: dict[str, dict[str, Any]]
     settings: dict[str, float | int | str]
+    features: FeatureTable | None
     ending: str | None
     leave_one_out: dict[str, float]
     held_out: int
@@ -106,6 +110,8 @@ class Summary:
         lines += ["", f"{'parameter':<{width}}  {'size':>11}  {'zeros':>6}  prior"]
         for name, size, share, prior in [*rows, ("all", total, zeros, "")]:
             lines.append(f"{name:<{width}}  {size:>11,}  {share:>6.1%}  {prior}".rstrip())
+        if self.features is not None:
+            lines += ["", *_describe_features(self.features)]
         for warning in self.warnings:
             lines += ["", textwrap.fill(f"Warning: {warning}", 100)]
         return "\n".join(lines)
@@ -113,6 +119,21 @@ class Summary:
 
 def _short(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _describe_features(table: FeatureTable) -> list[str]:
+    rows, labels = table.foremost(_MOST_FEATURES), table.labels
+    width = max(len("feature"), *(len(labels[row]) for row in rows))
+    headings = {"low": "5%", "high": "95%"}
+    lines = [f"{'feature':<{width}}" + "".join(f"{headings.get(k, k):>11}" for k in table.values)]
+    for row in rows:
+        cells = (
+            f"{v[row]:>11.{'2f' if k == 'inclusion' else '4g'}}" for k, v in table.values.items()
+        )
+        lines.append(f"{labels[row]:<{width}}" + "".join(cells))
+    return lines + [f"and {len(labels) - len(rows):,} more: see features()"] * (
+        len(labels) > len(rows)
+    )
 
 
 def _describe_curve(steps: list[float], nlls: list[float]) -> str:

@@ -13,11 +13,19 @@ from softleap.fitting.problem import Problem
 from softleap.fitting.run import Report
 from softleap.mcmc.hyperparameters import Array
 from softleap.mcmc.transition import Outcome
+from softleap.posterior.record import DRAW_TRACE
 from softleap.posterior.store import DrawStore
 from softleap.priors import SpikeSlab
 
 _TRACE_POINTS = 1000
 _BUFFER_BYTES = 1 << 20
+_SAMPLE_STATS = {  # by ArviZ's names
+    "diverging": "divergent",
+    "energy": "energy",
+    "acceptance_rate": "accept_prob",
+    "step_size": "step_size",
+    "n_steps": "leapfrog_steps",
+}
 
 
 class Recorder:
@@ -35,12 +43,14 @@ class Recorder:
         self._sparse = [isinstance(s.prior, SpikeSlab) for s in problem.model.sampled]
         self._sparse_size = sum(problem.model.sparse_sizes)
         self._unread: list[tuple[Outcome, Array]] = []
+        self._kept: list[Outcome] = []
         self._traces: dict[str, list[Any]] = {}
         self._accepted, self._divergent = np.zeros((2, len(store.counts)), dtype=np.int64)
 
     def observe(self, outcome: Outcome, sigma: Array, keep: bool) -> None:
         self._unread.append((outcome, sigma))
         if keep:
+            self._kept.append(outcome)
             for buffer, weight in zip(self._buffers, self._weights, strict=True):
                 buffer[self._held] = weight
             self._sigmas[self._held] = sigma
@@ -73,6 +83,13 @@ class Recorder:
         self._accepted += np.array([outcome.accepted for outcome, _ in unread], int).sum(0)
         self._divergent += np.array([outcome.divergent for outcome, _ in unread], int).sum(0)
         self._seen += len(unread)
+        kept, self._kept = self._kept, []
+        for name, field in _SAMPLE_STATS.items() if kept else ():
+            values = np.array([getattr(outcome, field) for outcome in kept], float)
+            by_chain = np.broadcast_to(
+                values.reshape(len(kept), -1), (len(kept), len(self._accepted))
+            )
+            self._traces.setdefault(DRAW_TRACE + name, []).extend(by_chain)
 
     def report(self, temperature: float) -> Report:
         return Report(

@@ -1,0 +1,1 @@
+"""Feature selection and prediction on tables."""
