@@ -21,6 +21,7 @@ from softleap.fitting.minibatch.dial import Dial
 from softleap.fitting.minibatch.plan import Plan
 from softleap.fitting.minibatch.referee import Referee
 from softleap.fitting.minibatch.steering import Steering
+from softleap.fitting.minibatch.switches import switch_gates
 from softleap.fitting.minibatch.zeros import KeptZeros
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Options, State
@@ -33,7 +34,7 @@ from softleap.posterior.store import DrawStore
 from softleap.priors import SpikeSlab
 
 _LARGEST_SPIKE = 3.0  # of a pruned layer's gradient, over its running size
-_NOISE, _EPOCH, _BLOCK, _LAST_EPOCHS, _START, _JUDGED = range(6)  # what a seed is for
+_NOISE, _EPOCH, _BLOCK, _LAST_EPOCHS, _START, _JUDGED, _SWITCH = range(7)  # what a seed is for
 _SHORT_RUN_PRUNINGS = 32
 
 
@@ -205,6 +206,13 @@ class Chain:
                     self._keep_draw(store)
             self._observe(torch.stack(terms).sum(0).cpu().double().numpy() / rows)
             self._steer(start)
+            # The first half of warm-up is for every feature to show its worth.
+            may_switch = (
+                problem.rescaling.gates and plan.temperature and 2 * self.step > plan.warmup
+            )
+            if may_switch and plan.is_milestone(self.step):
+                rng = np.random.default_rng(self._seed_for(_SWITCH, self.step))
+                switch_gates(problem, self.sampler.param_groups[-1], self.sigma, rng)
 
     def _move(self, step: int, peaks: list[float]) -> None:
         plan, sampler = self.plan, self.sampler
