@@ -17,7 +17,7 @@ from bench.tables.methods import METHODS, Task
 
 RESULTS = Path(__file__).with_name("results")
 SPLITS, SEEDS = range(2), range(3)
-DATA_SETS = {(): 100, (32,): 20}
+DATA_SETS = {(): 60, (32,): 15}
 
 
 def kept(name: str, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:

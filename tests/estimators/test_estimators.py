@@ -66,7 +66,8 @@ def test_a_frame_of_every_type(linear):
     table = linear.features()
     for name, truth in {"size": 2, "sold": 1 / 200, "size is missing": 3}.items():
         assert table["mean"][name] == pytest.approx(truth, rel=0.15)
-    assert table["mean"]["town=ely"] - table["mean"]["town=rye"] == pytest.approx(1, abs=0.15)
+    towns = table.reindex(["town=ely", "town=rye"], fill_value=0)  # one may be the reference
+    assert towns["mean"].diff().iloc[1] == pytest.approx(-1, abs=0.15) and towns["sd"].max() < 0.05
     mean, std = linear.predict(FRAME, return_std=True)
     low, high = linear.predict_interval(FRAME).T
     assert high - low == pytest.approx(2 * 1.645 * std, rel=0.03) and np.std(mean - Y) < 0.22

@@ -93,7 +93,8 @@ def feature_table(contents: Contents, level: float) -> FeatureTable | None:
     linear = is_linear(contents, readers)
     if not linear and not (readers and all(store.slots[name].sparse for name in readers)):
         return None
-    columns = contents.ensemble.interface.schema.column_names(store.slots[readers[0]].shape[1])
+    schema = contents.ensemble.interface.schema
+    columns = schema.column_names(store.slots[readers[0]].shape[1])
     features = contents.record.features or columns
     numbers = {name: number for number, name in enumerate(dict.fromkeys(features))}
     places = [numbers[name] for name in features]
@@ -111,6 +112,7 @@ def feature_table(contents: Contents, level: float) -> FeatureTable | None:
         "low": low,
         "high": high,
     }
-    names = features if len(numbers) == len(columns) else columns
+    is_named = schema.inputs[0] in schema.columns
+    names = columns if is_named or len(numbers) < len(columns) else features
     outputs = output_names(contents, count) * len(names) if count > 1 else None
     return FeatureTable([name for name in names for _ in range(count)], outputs, values, level)

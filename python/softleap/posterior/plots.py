@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,12 +100,18 @@ def draw_features(figure: Figure, table: FeatureTable) -> None:
     left.set(title=f"Inclusion{part}", xlabel="share of draws", xlim=(0, 1.1))
     left.set_ylim(len(rows) - 0.5, -0.5)
     for axes in right:
+        # Coefficients are in different units, so each row has a scale of its own.
+        ends = np.array([values[name] for name in ("low", "mean", "high")])
+        low, mean, high = ends / np.maximum(abs(ends).max(0), 3 * values["sd"]).clip(1e-300)
         axes.axvline(0, color="grey", linewidth=1)
-        axes.hlines(places, values["low"], values["high"], linewidth=2)
-        axes.plot(values["mean"], places, "o", markersize=4, color="black")
-        axes.set(
-            title=f"Coefficient, with {table.level:.0%} interval", xlabel="per unit of the feature"
-        )
+        axes.hlines(places, low, high, linewidth=2)
+        axes.plot(mean, places, "o", markersize=4, color="black")
+        for place, row in enumerate(ends.T):
+            text = "{1:.4g}  ({0:.4g} to {2:.4g})".format(*row)
+            axes.text(1.1, place, text, va="center", fontsize="small")
+        axes.set(title=f"Coefficient, with {table.level:.0%} interval", xlim=(-1.1, 2.7))
+        axes.set(xlabel="each row on its own scale")
+        axes.set_xticks([0])
 
 
 def draw_posterior(figure: Figure, summary: Summary, monitors: Monitors, data_name: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import narwhals as nw
@@ -72,8 +73,9 @@ class Encoder:
     """A gap in a number becomes the median, with a column that marks it. A level that was not
     seen counts as none of the others. ``features`` has the feature that each column came from."""
 
-    def __init__(self, table: Any, names: list[str]) -> None:
-        """``table`` is a frame, or an array of numbers."""
+    def __init__(self, table: Any, names: list[str], contrasts: bool = False) -> None:
+        """``table`` is a frame, or an array of numbers. ``contrasts`` leaves out each feature's
+        commonest level, so that the others' coefficients are differences from it."""
         frame, self._names = as_frame(table), names
         self._kinds = ["number"] * len(names)
         if frame is not None:
@@ -86,7 +88,8 @@ class Encoder:
         )
         steps = [("numbers", imputer, numbers), ("levels", one_hot, levels)]
         self._transformer = ColumnTransformer(steps).set_output(transform="default")
-        fitted = self._transformer.fit(self._plain(table)).named_transformers_
+        totals = self._transformer.fit_transform(self._plain(table)).sum(0)
+        fitted = self._transformer.named_transformers_
 
         self.features = [names[place] for place in numbers]
         self.columns = list(self.features)
@@ -101,6 +104,13 @@ class Encoder:
                 f"{self.features[-1]}={level.replace('infrequent_sklearn', '(rare)')}"
             )
 
+        self._kept = np.ones(len(self.columns), bool)
+        for place in levels if contrasts else ():
+            if len(own := np.flatnonzero(np.array(self.features) == names[place])) > 1:
+                self._kept[own[totals[own].argmax()]] = False
+        self.features = list(compress(self.features, self._kept))
+        self.columns = list(compress(self.columns, self._kept))
+
     def _plain(self, table: Any) -> NDArray[Any]:
         if (frame := as_frame(table)) is None:
             return np.asarray(table, dtype=np.float64)
@@ -110,4 +120,6 @@ class Encoder:
     def __call__(self, table: Any) -> NDArray[np.float64]:
         if as_frame(table) is None and set(self._kinds) != {"number"}:
             raise TypeError("the fit had columns of text, levels or dates: give a data frame")
-        return np.asarray(self._transformer.transform(self._plain(table)), dtype=np.float64)
+        return np.asarray(
+            self._transformer.transform(self._plain(table))[:, self._kept], np.float64
+        )

@@ -90,7 +90,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         widths = [self.hidden] if isinstance(self.hidden, int) else list(self.hidden)
         if not all(isinstance(width, int | np.integer) and width > 0 for width in widths):
             raise ValueError(f"hidden must list the layers' widths, not {self.hidden!r}")
-        self._encoder = encoder = Encoder(table, self._names)
+        self._encoder = encoder = Encoder(table, self._names, contrasts=not widths)
         # Sorted, with equal rows as one: neither their order nor how weights are given matters.
         counted = np.column_stack([encoder(table), y])[weights > 0]
         rows, places = np.unique(counted, axis=0, return_inverse=True)
