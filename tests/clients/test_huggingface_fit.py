@@ -119,3 +119,12 @@ def test_a_lora_posterior_holds_only_the_adapter(tokenizer, tmp_path):
     assert_close(
         sl.load(tmp_path / "p", adapted(1, 1)).predict(encoding).mean, again.predict(encoding).mean
     )
+
+
+def test_later_batches_may_add_a_mask_and_leave_out_what_the_model_never_read(tokenizer):
+    tokens = torch.tensor([text[:3] for text in TEXTS])
+    batch = {"input_ids": tokens, "idx": torch.arange(96), "labels": tokens[:, 0] % 2}
+    post = fit(bert("SequenceClassification"), batch, epochs=2, draws=1)
+    encoding = tokenizer.pad({"input_ids": TEXTS}, return_tensors="pt")
+    expected = loaded(post, bert("SequenceClassification"))(**encoding).logits.softmax(1)
+    assert_close(post.predict(encoding).mean, expected, atol=1e-6, rtol=1e-5)

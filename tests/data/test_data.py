@@ -1,5 +1,7 @@
 """Every ordinary form of data gives the same problem; bad data is refused with the cause."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -77,6 +79,10 @@ FORMS = {
     "SciPy's sparse matrix": lambda: (sparse.csr_matrix(X.numpy()), Y),
     "pandas": lambda: (pd.DataFrame(X.numpy()).astype({0: int}), pd.Categorical(Y.numpy())),
     "polars": lambda: (pl.DataFrame(X.numpy()), pl.Series(np.array(["no", "yes"])[Y])),
+    "repeated column names": lambda: (pd.DataFrame(X.numpy(), columns=list("abab")), Y),
+    "decimals": lambda: (pd.DataFrame(X.numpy()).map(Decimal), Y),
+    "bfloat16 labels of -1 and 1": lambda: (X, 2 * Y.bfloat16() - 1),
+    "Dataset of NumPy scalars": lambda: Examples(lambda x, y: (list(x.numpy()), y)),
     "dict": lambda: {"input": X, "id": Y, "labels": Y},
     "dict with another name": lambda: {"pixels": X, "y": Y},
     "Dataset of dicts": lambda: Examples(lambda x, y: {"input": x.tolist(), "class": int(y)}),
@@ -142,6 +148,7 @@ def changed(tensor, index, value):
         ((X, ["cat"] * ROWS), "has 1 labels"),
         ((["cat"] * ROWS, Y), "numeric"),
         ((X, ["cat", None] * 25), "missing values"),
+        ((X, ["cat", np.nan] * 25), "missing values, such as nan"),
         ((X.to(torch.complex64), Y), "complex"),
         ((np.ma.masked_equal(X.numpy(), 0), Y), "masked"),
         (Examples(lambda x, y: {"a": x, "b": y}), "which of .* is the target: give target="),

@@ -1,5 +1,7 @@
 """The same data in another form gives the same result."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -173,3 +175,67 @@ def test_a_stream_of_unequal_batches_with_a_target_for_each_step():
         post.evaluate(loader)["rmse"] < 1 and mean.shape == (100, 6) and mean[:20, 2:].isnan().all()
     )
     assert_close(mean[-20:], 50 * batches[-1][..., 0], atol=1, rtol=0)
+
+
+class Shrinking(td.DataLoader):
+    def __iter__(self):
+        return ((x / 10, y) for x, y in super().__iter__())
+
+
+class Prefetching(td.DataLoader):
+    """Its loop never asks its sampler."""
+
+    def __iter__(self):
+        return zip(PAIRS.tensors[0].split(16), PAIRS.tensors[1].split(16), strict=True)
+
+
+PAIRS = td.TensorDataset(torch.from_numpy(X).float(), torch.from_numpy(CLASSES))
+LOADERS = {
+    "a sampler of whole batches": lambda: td.DataLoader(
+        PAIRS, None, sampler=td.BatchSampler(td.RandomSampler(PAIRS), 20, drop_last=True)
+    ),
+    "shuffled ready batches": lambda: td.DataLoader(list(td.DataLoader(PAIRS, 5)), None, True),
+    "a subclass that changes batches": lambda: Shrinking(
+        [(10 * x, y) for x, y in PAIRS], 20, shuffle=True, drop_last=True
+    ),
+    "a subclass with its own batches": lambda: Prefetching(PAIRS, 16),
+    "weights that only shuffle": lambda: td.DataLoader(
+        PAIRS, 8, sampler=td.WeightedRandomSampler(range(1, 49), 48, replacement=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_any_loader_gives_its_loops_examples_in_the_datasets_order(clean, kind):
+    post = fit(LOADERS[kind](), 3, "categorical")
+    assert_close(post.predict(LOADERS[kind]()).mean, clean[0].predict(X).mean)
+
+
+def test_an_endless_sampler_is_refused():
+    with pytest.raises(ValueError, match="never ends"):
+        fit(td.DataLoader(PAIRS, 64, sampler=itertools.cycle(range(48))), 3, "categorical")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda frame: [(row, y) for (_, row), y in zip(frame.iterrows(), SCORES, strict=True)],
+        lambda frame: td.DataLoader([(frame.iloc[i], SCORES[i]) for i in range(48)], 7, True),
+        lambda frame: td.DataLoader([(frame[:9], SCORES[:9]), (frame[9:], SCORES[9:])], None),
+        lambda frame: td.DataLoader(
+            range(48), 16, collate_fn=lambda rows: (frame.iloc[rows], SCORES[rows])
+        ),
+    ],
+    ids=["rows", "a loader of rows", "a stream of frames", "collated frames"],
+)
+def test_frames_that_come_out_of_a_dataset_are_matched_by_name(clean, form):
+    frame = pd.DataFrame(X, columns=NAMES)
+    post, other = fit(form(frame), 1, "gaussian"), frame[NAMES[::-1]]
+    for asked in (other, form(other)):
+        assert_close(post.predict(asked).mean, clean[1].predict(X).mean)
+
+
+def test_a_series_that_is_indexed_by_days_is_read_by_position(clean):
+    rows = [pd.Series(x, [f"day {row + k}" for k in range(3)]) for row, x in enumerate(X)]
+    loader = td.DataLoader(list(zip(rows, SCORES, strict=True)))
+    assert_close(fit(loader, 1, "gaussian").predict(loader).mean, clean[1].predict(X).mean)

@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -250,3 +251,63 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     files.write(path, "checkpoint", 3, {}, {})
     with pytest.raises(ValueError, match="upgrade"):
         fit(path, epochs=1)
+
+
+class Masked(nn.Linear):
+    def __init__(self, mask):
+        super().__init__(4, 2)
+        self.register_buffer("mask", mask)
+
+    def forward(self, x):
+        return super().forward(x * self.mask.flatten()[-4:])
+
+
+@pytest.mark.parametrize("size", [4, 1000])
+def test_another_buffer_makes_another_fit(tmp_path, size):
+    fit(tmp_path / "fit", model=Masked(torch.ones(size)))
+    with pytest.raises(ValueError, match=r"another fit.*buffers"):
+        fit(tmp_path / "fit", model=Masked(1.0 * (torch.arange(size) < size - 1)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Masked(torch.randn(8, 8)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2)),
+    ],
+)
+def test_random_buffers_come_back_from_the_file(tmp_path, model):
+    torch.testing.assert_close(*(fit(tmp_path / "fit", model=model()) for _ in range(2)))
+
+
+def test_any_changed_target_of_unequal_sequences_makes_another_fit(tmp_path):
+    def run(changed):
+        rows = [(X[: 1 + row // 1000], Y[row % 200] + (row == changed)) for row in range(1100)]
+        loader = DataLoader(rows, batch_sampler=torch.arange(1100).split(100))
+        model = nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten(), nn.Linear(4, 2))
+        fit(tmp_path / "fit", loader, model, batch_size=None, epochs=2)
+
+    run(None)
+    with pytest.raises(ValueError, match="its data"):
+        run(1)
+
+
+def test_an_exit_from_the_callback_saves(tmp_path):
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "fit", callback=lambda p: p.step == 80 and sys.exit())
+    assert "at step 80 of 100" in sl.load(tmp_path / "fit", network()).summary().ending
+
+
+def test_a_failure_to_read_the_data_keeps_the_result_so_far():
+    class Vanishing(Jittered):
+        is_gone = False
+
+        def __getitem__(self, row):
+            if self.is_gone:
+                raise OSError("the disk is gone")
+            return super().__getitem__(row)
+
+    data = Vanishing()
+    with pytest.raises(OSError, match="gone") as caught:
+        fit(None, data, callback=lambda p: setattr(data, "is_gone", p.step >= 80), validation=False)
+    assert "at step 80 of 100" in caught.value.posterior.summary().ending

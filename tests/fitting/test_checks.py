@@ -53,6 +53,18 @@ def test_a_fit_at_chance_is_called_that(task):
     assert "no better than a constant" in warned(task, lr=1e-9, validation=False)
 
 
+@pytest.mark.parametrize(
+    ("task", "weights"),
+    [
+        ("bernoulli", {"class_weight": [1, 12]}),
+        ("gaussian", {"sample_weight": (VALUES > 0.8) + 0.1}),
+    ],
+)
+def test_a_weighted_fit_is_judged_by_its_weights(task, weights):
+    assert warned(task, **weights) == ""
+    assert "no better than a constant" in warned(task, x=X.roll(1, 0), **weights)
+
+
 @pytest.mark.parametrize(("lifetime", "warns"), [(1000, True), (10, False)])
 def test_a_loss_that_is_still_falling_is_told_from_one_that_has_settled(lifetime, warns):
     trace = (-torch.arange(100) / lifetime).exp() + 0.002 * torch.randn(

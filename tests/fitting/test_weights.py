@@ -1,6 +1,7 @@
 """A weight of 2 counts as two such examples."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -86,3 +87,31 @@ def test_weights_follow_their_rows_through_a_split():
     }
     post = sl.fit(nn.Linear(3, 1), (X, y), "gaussian", 0.1, **options, **QUIET)
     assert post.evaluate((X, X[:, 0]))["rmse"] < 0.02
+
+
+def test_a_series_of_class_weights_is_read_by_label():
+    model, data = nn.Linear(3, 3).double(), (X, X.argmax(1))
+    given = pd.Series({2: 1.0, 0: 3.0, 1: 7.0}), [3.0, 7.0, 1.0]
+    assert_close(*(total_nll(prepare(model, data, "categorical", class_weight=w)) for w in given))
+
+
+@pytest.mark.parametrize(("likelihood", "outputs"), [("bernoulli", 1), ("categorical", 2)])
+def test_class_weights_treat_a_soft_label_as_its_hard_ones(likelihood, outputs):
+    model, share = nn.Linear(3, outputs).double(), (COUNTS + 0.5).double() / 4
+    soft = share if outputs == 1 else torch.stack([1 - share, share], 1)
+    hard, counts = (X.repeat(2, 1), torch.arange(240) // 120), torch.cat([1 - share, share])
+    assert_close(
+        total_nll(prepare(model, (X, soft), likelihood, class_weight=[1, 4])),
+        total_nll(prepare(model, hard, likelihood, class_weight=[1, 4], sample_weight=counts)),
+    )
+
+
+def test_held_out_labels_are_ignored_though_no_training_label_is():
+    model, y = nn.Linear(3, 1).double(), (NOISY > 0).long()
+
+    def held_out_nll(validation):
+        problem = prepare(model, (X, y), "bernoulli", validation=validation)
+        return sum(problem.terms(batch) for batch in problem.held_out.chunks())
+
+    kept = COUNTS > 0
+    assert_close(held_out_nll((X, y.where(kept, -100))), held_out_nll((X[kept], y[kept])))

@@ -215,3 +215,13 @@ def test_a_likelihood_that_couples_rows_is_sampled_exactly_on_all_of_them():
     assert abs(draws.mean() - mass @ grid) < 4 * draws.std() / (draws.numel() / 3) ** 0.5
     with pytest.raises(ValueError, match="couples them"):
         fit(nn.Linear(1, 1), (x, y), cox, epochs=3)
+
+
+@pytest.mark.parametrize("event", [3, 41, 79])
+def test_one_rare_event_shows_that_the_rows_are_coupled(event):
+    y = torch.stack(
+        [torch.arange(80.0).roll(event + 1).neg(), 1.0 * (torch.arange(80) == event)], 1
+    )
+    for loss in (cox, lambda risk, y: cox(risk, y) / y[:, 1].sum()):
+        with pytest.raises(ValueError, match="couples them"):
+            fit(nn.Linear(1, 1), (X[:, :1], y), loss, epochs=3)

@@ -62,3 +62,22 @@ def test_a_trained_network_keeps_its_predictions():
     trained = fit(y, absolute).sparse_model()
     again = fit(y, absolute, model=trained, sparsity=None, temperature=0, lr=0, epochs=1)
     torch.testing.assert_close(again.predict(X).mean, trained(X), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("head", "shape", "offset"),
+    [
+        (lambda: [nn.Linear(10, 24)], (24,), 3e5),
+        (lambda: [nn.Linear(10, 1, bias=False)], (1,), 0),
+        (lambda: [nn.Unflatten(1, (10, 1)), nn.Conv1d(10, 2, 1)], (2, 1), 3e5),
+        (lambda: [nn.Unflatten(1, (10, 1, 1)), nn.ConvTranspose2d(10, 2, 2)], (2, 2, 2), 3e5),
+    ],
+    ids=["many outputs", "no bias", "convolution", "transposed convolution"],
+)
+def test_any_last_layer_reaches_the_prices(head, shape, offset):
+    columns = torch.arange(1.0, shape[0] + 1).reshape(-1, *[1] * (len(shape) - 1)).expand(shape)
+    signal = X[:, 0].reshape(-1, *[1] * len(shape))
+    y = columns * (offset + 5e4 * (signal + NOISE.view_as(signal)))
+    options = {"sparsity": None, "temperature": 0, "lr": 0.05, "epochs": 15}
+    post = fit(y, lambda output, y: (output - y).abs().sum(), 1, nn.Sequential(*head()), **options)
+    assert ((post.predict(X).mean / columns - offset) / 5e4 - signal).abs().mean() < 0.1

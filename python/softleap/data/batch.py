@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -48,6 +48,22 @@ class Schema:
         if not self.kwargs and all(type(place) is int for place in self.args):
             return inputs, {}
         return filled(self.args, inputs), filled(self.kwargs, inputs)
+
+    def only(self, places: Sequence[int]) -> Schema:
+        """Without the keywords whose inputs are at other places."""
+        moved = {place: new for new, place in enumerate(places)}
+        kwargs = {k: v for k, v in self.kwargs.items() if set(keys_of(v)) <= moved.keys()}
+        args, kwargs = filled([self.args, kwargs], moved)
+        return replace(self, inputs=[self.inputs[p] for p in places], args=args, kwargs=kwargs)
+
+    def extended(self, fields: Fields, accepted: Collection[str]) -> Schema:
+        """With the keywords that the model takes and the fit had no use for, such as a mask."""
+        if self.args or not set(self.inputs) <= fields.keys():
+            return self
+        known = (*self.inputs, *self.kwargs, self.target, *_TARGET_KEYS)
+        new = [k for k, f in fields.items() if k in accepted and isinstance(f, Tensor)]
+        added = {k: p for p, k in enumerate((k for k in new if k not in known), len(self.inputs))}
+        return replace(self, inputs=[*self.inputs, *added], kwargs=self.kwargs | added)
 
     def _match(self, given: Sequence[str]) -> tuple[list[str], str | None]:
         """The keys of the inputs and the target, in data that may have another form."""

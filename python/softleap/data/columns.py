@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numbers
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,26 @@ Column = Tensor | NDArray[np.str_]  # text is only ever a label
 Rows = Tensor | slice
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """Stacked rows or windows of a data frame, whose last dimension keeps the columns' names."""
+
+    values: NDArray[Any]
+    names: list[str]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        return np.asarray(self.values, dtype)
+
+
 def _frame(value: Any) -> Any:
     """A pandas, polars or Arrow frame behind one interface, or None."""
     if not hasattr(value, "columns"):
         return None
     import narwhals
 
+    if getattr(value.columns, "has_duplicates", False):  # pandas allows them
+        names = list(map(str, value.columns))
+        value = value.set_axis([n + "'" * names[:i].count(n) for i, n in enumerate(names)], axis=1)
     frame = narwhals.from_native(value, eager_only=True, pass_through=True)
     return frame if isinstance(frame, narwhals.DataFrame) else None
 
@@ -30,8 +46,27 @@ def is_array(value: Any) -> bool:
 
 
 def names_of(value: Any) -> list[str] | None:
+    if isinstance(value, Labelled):
+        return value.names
     frame = _frame(value)
     return None if frame is None else [str(name) for name in frame.columns]
+
+
+def _labels_of(example: Any) -> list[str] | None:
+    """A pandas row has the columns' names as its index."""
+    if not hasattr(example, "iloc") or example.ndim != 1:
+        return names_of(example)
+    labels = example.index.tolist()
+    return labels if example.index.is_unique and all(type(n) is str for n in labels) else None
+
+
+def stacked(examples: list[Any]) -> Column | Labelled:
+    if not (names := _labels_of(examples[0])):
+        return as_column(examples)
+    rows = [Labelled(np.asarray(each), _labels_of(each) or []) for each in examples]
+    if any(row.names != names and set(row.names) != set(names) for row in rows):
+        return as_column(examples)  # they name something else, such as days
+    return Labelled(np.stack([by_name(row, names).values for row in rows]), names)
 
 
 def _is_unnamed(names: Sequence[str]) -> bool:
@@ -49,7 +84,10 @@ def by_name(value: Any, wanted: Sequence[str] | None) -> Any:
         if len(missing) == len(wanted) and (_is_unnamed(names) or _is_unnamed(wanted)):
             return value
         raise ValueError(f"the data frame lacks the columns {missing[:10]}, which the fit had")
-    return _frame(value)[:, [places[name] for name in wanted]].to_native()
+    order = [places[name] for name in wanted]
+    if isinstance(value, Labelled):
+        return Labelled(value.values[..., order], list(wanted))
+    return _frame(value)[:, order].to_native()
 
 
 def _array(value: Any) -> NDArray[Any]:
@@ -58,13 +96,21 @@ def _array(value: Any) -> NDArray[Any]:
         if others:
             raise TypeError(f"the columns {others} hold dates or times: convert them to numbers")
     array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
-    if array.dtype == object and array.ndim:  # mixed column types, or text
-        listed = np.array(array.tolist())
-        if listed.dtype.kind not in "biufc" and not all(isinstance(v, str) for v in array.flat):
-            first = next(v for v in array.flat if not isinstance(v, str | int))
-            raise ValueError(f"the data mixes text, numbers or missing values, such as {first!r}")
-        array = listed
-    return array
+    if array.dtype.kind == "U" and isinstance(value, list | tuple):
+        array = np.array(value, dtype=object)  # NumPy would spell a missing value as "nan"
+    if array.dtype != object or not array.ndim:
+        return array
+    listed = np.array(array.tolist())  # mixed column types, or text
+    if listed.dtype.kind in "biufc" or all(isinstance(v, str | np.ndarray) for v in array.flat):
+        return listed
+    if all(isinstance(v, numbers.Number) for v in array.flat):  # a database's decimals
+        return array.astype(np.float64)
+    first = min((v for v in array.flat if not isinstance(v, str)), key=_is_a_number)
+    raise ValueError(f"the data mixes text, numbers or missing values, such as {first!r}")
+
+
+def _is_a_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) and value == value
 
 
 def as_column(value: Any) -> Column:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from softleap.data.columns import Column, as_column, is_array
+from softleap.data.columns import Column, as_column, by_name, is_array, names_of, stacked
 
 Fields = dict[str, Column]  # by their key in a dict, or else as "#0", "#1", ...
+Names = Mapping[Any, list[str] | None]  # the columns to take from the fields that are frames
 Nesting = Any  # the same lists and dicts as the user's, with keys in place of the arrays
 
 
@@ -73,8 +74,12 @@ def take_apart(data: Any, rows: int | None = None) -> tuple[dict[str, Any], Nest
     return found, nesting
 
 
-def as_fields(arrays: Mapping[str, Any]) -> Fields:
-    fields = {key: as_column(value) for key, value in arrays.items()}
+def names_in(arrays: Mapping[str, Any]) -> dict[str, list[str]]:
+    return {key: names for key, value in arrays.items() if (names := names_of(value))}
+
+
+def as_fields(arrays: Mapping[str, Any], names: Names) -> Fields:
+    fields = {key: as_column(by_name(value, names.get(key))) for key, value in arrays.items()}
     if any(isinstance(field, Tensor) and field.is_complex() for field in fields.values()):
         raise TypeError("the data is complex: give its real and imaginary parts as features")
     if any(field.ndim == 0 for field in fields.values()):
@@ -115,7 +120,7 @@ def collate(examples: list[Any]) -> Any:
     first = examples[0]
     if isinstance(first, Mapping):
         return {k: collate([e[k] for e in examples]) for k, v in first.items() if v is not None}
-    is_vector = isinstance(first, list) and first and isinstance(first[0], int | float)
+    is_vector = isinstance(first, list) and first and isinstance(first[0], int | float | np.number)
     if isinstance(first, tuple | list) and not is_vector:
         return [collate(list(field)) for field in zip(*examples, strict=True)]
     has_shape = is_vector or (is_array(first) and np.ndim(first))
@@ -126,4 +131,4 @@ def collate(examples: list[Any]) -> Any:
         )
     if isinstance(first, torch.Tensor):
         return default_collate(examples)
-    return as_column(examples)
+    return stacked(examples)

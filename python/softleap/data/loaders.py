@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,41 @@ from torch import Tensor
 from torch.utils import data as td
 
 _PASSES = 8  # over a sampler that leaves some examples out of each
+_MOST_REPEATS = 100  # of each example in one pass, beyond which a sampler is taken to be endless
+_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
+
+
+def worker_options(loader: td.DataLoader[Any]) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+
+
+def has_own_loop(loader: td.DataLoader[Any]) -> bool:
+    """Whether it is a subclass that may change each batch, and no mere wrapper of a loader."""
+    return type(loader).__iter__ is not td.DataLoader.__iter__ and "batch_sampler" in vars(loader)
+
+
+def altered(loader: td.DataLoader[Any], **changes: Any) -> td.DataLoader[Any]:
+    """A copy of the same class. A loader refuses to have its samplers set."""
+    twin = copy.copy(loader)
+    vars(twin).update(changes, persistent_workers=False)
+    return twin
+
+
+@dataclass(frozen=True)
+class _ByBatch(td.Dataset[Any]):
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        return self.dataset[indices]
+
+
+def with_batch_sampler(loader: td.DataLoader[Any]) -> td.DataLoader[Any]:
+    """For ``batch_size=None``, where the sampler gives each batch's indices."""
+    dataset, batches = _ByBatch(loader.dataset), loader.sampler
+    return altered(loader, dataset=dataset, batch_sampler=batches)
 
 
 @dataclass(frozen=True)
@@ -31,7 +68,14 @@ def _one_pass(loader: td.DataLoader[Any]) -> list[list[Any]]:
     batches: Any = loader.batch_sampler
     if type(batches) is td.BatchSampler:
         batches = td.BatchSampler(batches.sampler, batches.batch_size, drop_last=False)
-    return [[i.item() if hasattr(i, "item") else i for i in batch] for batch in batches]
+    found: list[list[Any]] = []
+    size = len(loader.dataset) if isinstance(loader.dataset, Sized) else math.inf
+    room = _MOST_REPEATS * max(size, 1000)
+    for batch in batches:
+        found.append([i.item() if hasattr(i, "item") else i for i in batch])
+        if (room := room - len(batch)) < 0:
+            raise ValueError("the DataLoader's sampler never ends: pass loader.dataset")
+    return found
 
 
 def _observed(loader: td.DataLoader[Any], sampler: Any) -> Coverage:
@@ -68,7 +112,9 @@ def coverage(loader: td.DataLoader[Any]) -> Coverage:
         return Coverage(range(len(sampler.data_source)), batches.batch_size)
     if type(sampler) is td.WeightedRandomSampler:
         weights = sampler.weights
-        return Coverage(range(len(weights)), batches.batch_size, _mean_one(weights))
+        only_shuffles = not sampler.replacement and len(sampler) == len(weights)
+        counts = None if only_shuffles else _mean_one(weights)
+        return Coverage(range(len(weights)), batches.batch_size, counts)
     if type(sampler) is td.SequentialSampler:
         size = len(sampler)
         groups = list(torch.arange(size).split(batches.batch_size))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from softleap.data.columns import Rows, join, take
-from softleap.data.fields import Fields, as_fields, collate, rows_in, shapes_of, take_apart
-
-_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
+from softleap.data.fields import Fields, Names, as_fields, collate, rows_in, shapes_of, take_apart
+from softleap.data.loaders import altered, has_own_loop, worker_options
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Streamed:
     indices: Sequence[Any]
     collate: Callable[[list[Any]], Any] = collate
     loader: DataLoader[Any] | None = None
+    names: Names = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -70,9 +71,13 @@ class Streamed:
         ]
         workers: dict[str, Any] = {}
         if self.loader is not None and len(keys) > 1:
-            workers = {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
+            workers = worker_options(self.loader)
         # Starting a pass takes a seed for the workers. Without any, spare the global generator.
         generator = None if workers.get("num_workers") else torch.Generator()
+        if self.loader is not None and has_own_loop(self.loader):
+            count = workers.get("num_workers", 0)
+            own = altered(self.loader, batch_sampler=keys, generator=generator, num_workers=count)
+            return zip(map(len, keys), itertools.islice(own, len(keys)), strict=True)
         loader = DataLoader(
             self.dataset,
             batch_sampler=keys,
@@ -84,7 +89,7 @@ class Streamed:
 
     def read(self, parts: Iterable[Rows]) -> Iterator[Fields]:
         for wanted, batch in self.collated(parts):
-            fields = as_fields(take_apart(batch)[0])
+            fields = as_fields(take_apart(batch)[0], self.names)
             if rows_in(fields) != wanted:
                 raise ValueError(
                     f"{wanted} examples were collated into {rows_in(fields)} rows: the first "

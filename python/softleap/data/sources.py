@@ -98,6 +98,16 @@ class Source:
             groups=groups,
         )
 
+    def repeating(self, counts: Tensor) -> Source:
+        """Each example that many times, without weights."""
+        rows, groups = torch.repeat_interleave(counts), self.groups
+        if groups is not None:
+            places = torch.arange(len(rows)).split(counts.tolist())
+            joined = (torch.cat([places[row] for row in group.tolist()]) for group in groups)
+            groups = [part for g in joined if len(g) for part in g.split(self.batch_size or len(g))]
+        own = rows if self.rows is None else self.rows[rows]
+        return replace(self, rows=own, weights=None, groups=groups)
+
     def head(self, rows: int) -> Source:
         return self if rows >= len(self) else self.subset(torch.arange(rows))
 

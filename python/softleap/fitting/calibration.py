@@ -38,7 +38,9 @@ def _held_out(
         given = ensemble.interface.schema.target_of(block.fields)
         targets = problem.likelihood.targets(given, ensemble.store.dtype).to(ensemble.device)
         weight = None if source.weights is None else source.weights[block.place]
-        yield ensemble.groups(block, every), targets, intake(block.fields, weight).weight
+        batch = intake(block.fields, weight)  # class weights also tilt soft labels
+        targets = targets if intake.class_weight is None else batch.target
+        yield ensemble.groups(block, every), targets, batch.weight
 
 
 def _summed_nll(logs: Tensor, weight: Tensor | None, rows_dim: int = 0) -> Tensor:

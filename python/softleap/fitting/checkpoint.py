@@ -176,7 +176,7 @@ class Checkpoint:
         if not (start := section(stored.tensors, "start")):
             return found + version1.differences(self._problem, stored.tensors)
         if not found and not identity.starts_agree(start, self._start):
-            found.append("its trained starting weights differ")
+            found.append("its trained starting weights differ, or its buffers")
         return found
 
     def _refuse(self, differences: list[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,11 @@ from softleap.posterior.storage import Contents
 from softleap.posterior.store import DrawStore
 
 _SHOWN = ("nll", "accuracy", "rmse")
+
+
+def _attach(error: BaseException, result: Contents) -> None:
+    error.posterior = Posterior(result)  # type: ignore[attr-defined]
+    error.add_note("The fit's result so far is this exception's .posterior")
 
 
 class Driver:
@@ -52,6 +58,11 @@ class Driver:
                     if not sampler.step:
                         raise
                     self._interrupted = True
+                except Exception as error:  # the state may be mid-step, so it is not saved
+                    if sampler.step and not hasattr(error, "posterior"):
+                        with suppress(Exception):
+                            _attach(error, self.result())
+                    raise
             self._interrupted |= bool(received) and sampler.step < sampler.steps
             return self._conclude()
 
@@ -124,9 +135,8 @@ class Driver:
         progress = Progress(*place, dict(self._scores), lambda: Posterior(self.result()))
         try:
             options.callback(progress)
-        except Exception as error:
-            error.posterior = Posterior(self._conclude())  # type: ignore[attr-defined]
-            error.add_note("The fit's result so far is this exception's .posterior")
+        except (Exception, SystemExit) as error:
+            _attach(error, self._conclude())
             raise
         return not progress.is_stopped and self._waited != options.patience
 

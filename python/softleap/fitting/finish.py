@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from softleap.fitting import calibration, checks
 from softleap.fitting.problem import Problem
 from softleap.fitting.run import Report
 from softleap.fitting.scoring import Predictor, Weights, refit_noise
+from softleap.fitting.weights import resampled
 from softleap.model.likelihoods.base import Evaluation, Likelihood
 from softleap.model.outputs import leaves_of
 from softleap.posterior import diagnostics, estimates, leave_one_out, metrics
@@ -127,21 +129,24 @@ def monitored(problem: Problem, ensemble: Ensemble) -> Tensor:
 
 
 def _failed_checks(
-    problem: Problem, ensemble: Ensemble, report: Report, found: Evaluation, source: Source
+    problem: Problem,
+    ensemble: Ensemble,
+    report: Report,
+    found: Evaluation,
+    source: Source,
+    evaluate: Callable[[Source], Evaluation],
 ) -> Iterator[str]:
-    """``found`` is for ``source``: the held-out rows, or else some training rows."""
+    """``found`` is what ``evaluate`` gives for ``source``: held-out rows, or else training rows."""
     is_held_out = problem.held_out is not None and source is problem.held_out.source
     is_minibatch = report.method == "minibatch"
-    # Weights aim the fit at other shares of the examples than those that are scored.
-    is_weighted = source.weights is not None or problem.data.intake.class_weight is not None
-    is_weighted |= problem.data.source.weights is not None
     # The exact sampler's own failures show in R-hat.
-    if (is_held_out or is_minibatch) and not is_weighted:
-        constant = metrics.constant_nll(ensemble, problem.likelihood, source)
+    if (is_held_out or is_minibatch) and (aimed := resampled(source, problem.data.intake)):
+        found = found if aimed[0] is source else evaluate(aimed[0])
+        constant = metrics.constant_nll(ensemble, problem.likelihood, aimed[0])
         rows = "the held-out examples" if is_held_out else "its training data"
         yield from checks.against_a_constant(found.metrics["nll"], constant, rows, report.method)
-    if is_held_out and not is_weighted:
-        yield from checks.calibration(found, len(source), not problem.noise.is_inferred)
+        if is_held_out:
+            yield from checks.calibration(found, round(aimed[1]), not problem.noise.is_inferred)
     if is_minibatch and "nll" in report.traces:
         yield from checks.descent(report.traces["nll"], report.pace)
 
@@ -193,23 +198,27 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         elif report.refits_noise:
             refit_noise(problem, ensemble)
         predictions = monitored(problem, ensemble)
-        nlls = metrics.draw_nlls(ensemble, problem.likelihood, sample, every)
+        aimed, _ = resampled(sample, problem.data.intake) or (sample, 0)
+        nlls = metrics.draw_nlls(ensemble, problem.likelihood, aimed, every)
         if has_zeros:
-            pruned = _pruned(problem, predictor, ensemble, sample, nlls, every, report.sparsity)
+            pruned = _pruned(problem, predictor, ensemble, aimed, nlls, every, report.sparsity)
         if pruned and calibrates and problem.noise.scale is None:
             like = pruned
             if fair is not ensemble:
-                own = metrics.draw_nlls(fair, problem.likelihood, sample, every)
-                like = _pruned(problem, predictor, fair, sample, own, every, report.sparsity)
+                own = metrics.draw_nlls(fair, problem.likelihood, aimed, every)
+                like = _pruned(problem, predictor, fair, aimed, own, every, report.sparsity)
             pruned = calibration.absorbed(problem, ensemble.of(pruned), ensemble.of(like))
-        scored = sample
-        judged = found = metrics.evaluate(ensemble, likelihood, sample, every)
+        scored, evaluate = sample, partial(metrics.evaluate, ensemble, likelihood, every=every)
+        judged = found = evaluate(sample)
         if problem.held_out is not None:
             held_out = metrics.evaluate(fair, likelihood, problem.held_out.source)
             validation = held_out.metrics
-            if not problem.chose_held_out or problem.held_out.size >= _FEWEST_JUDGED:
+            # Rows without the training rows' weights stand for another population.
+            is_alike = (sample.weights is None) == (problem.held_out.source.weights is None)
+            if is_alike and (not problem.chose_held_out or problem.held_out.size >= _FEWEST_JUDGED):
                 scored, judged = problem.held_out.source, held_out
-        notes += _failed_checks(problem, ensemble, report, judged, scored)
+                evaluate = partial(metrics.evaluate, fair, likelihood)
+        notes += _failed_checks(problem, ensemble, report, judged, scored, evaluate)
 
     left_out: dict[str, float] = {}
     is_posterior = report.method == "exact" and report.temperature == 1

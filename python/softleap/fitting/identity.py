@@ -27,6 +27,7 @@ from softleap.posterior.store import DrawStore
 _ROWS = 128
 _START_VALUES = 256
 _BEYOND_CHANCE = 6.0  # standard errors
+_BUFFER = "..buffer."
 
 
 def data_digest(data: Data | None) -> str | None:
@@ -36,7 +37,7 @@ def data_digest(data: Data | None) -> str | None:
     source, intake = data.source, replace(data.intake, rescaling=Rescaling())
     parts: list[Rows] = source.parts(data.chunk_rows)
     if source.is_ragged:  # a loader may group them afresh
-        parts = [slice(row, row + 1) for row in range(0, data.size, data.size // 1024 + 1)]
+        parts = [slice(row, row + 1) for row in range(data.size)]
     hashes = [xxhash.xxh3_128() for _ in range(len(intake.call.dtypes) + 2)]
     for part, fields in zip(parts, source.read(parts), strict=True):
         batch = intake(fields, None if source.weights is None else source.weights[part])
@@ -63,7 +64,7 @@ def model_digest(problem: Problem) -> str:
 
 
 def fixed_digest(problem: Problem) -> str:
-    """Of the frozen parameters that the model reads. Buffers come back from the checkpoint."""
+    """Of the frozen parameters that the model reads. Buffers are part of the start."""
     used, frozen = problem.model.footprint.last_use, models.frozen(problem.model.module)
     is_visible = any(id(weight) in used for weight in problem.model.weights)
     return files.checksum(p.to_dense() for p in frozen if id(p) in used or not is_visible)
@@ -97,14 +98,24 @@ def behave_alike(first: Sequence[list[float]], second: Sequence[list[float]]) ->
     )
 
 
+def _sketch(buffer: Tensor) -> Tensor:
+    """Its first values, and then a sum that nearly any change of the others would move."""
+    values = buffer.detach().cpu().flatten()
+    values = (values.abs() if values.is_complex() else values).double().nan_to_num(0, 1e9, -1e9)
+    rest = values[_START_VALUES:]
+    mixed = rest @ torch.arange(1, len(rest) + 1, dtype=torch.float64).sin()
+    return torch.cat([values[:_START_VALUES], mixed[None]])
+
+
 @torch.no_grad()
 def start_of(problem: Problem) -> dict[str, Tensor]:
     """A few of each tensor's starting values, and whether the model already fitted its data."""
     model = problem.model
     batch = problem.sample.first(min(_ROWS, model.chunk_rows))
     buffers = [b for b in model.module.buffers() if b.layout == torch.strided]
-    with models.restoring(buffers):
+    with models.restoring(buffers) as saved:
         output = model(batch.inputs)
+        constant = {id(b) for b, was in zip(buffers, saved, strict=True) if torch.equal(b, was)}
     own, others = (
         float(problem.likelihood.terms(output, batch._replace(target=y)).sum())
         for y in (batch.target, batch.target.roll(1, 0))
@@ -112,6 +123,10 @@ def start_of(problem: Problem) -> dict[str, Tensor]:
     # One layer's posterior is the same from any start, and a random one may fit by luck.
     is_trained = len(model.sampled) > 2 and others - own > 0.8 * abs(others)
     values = {s.name: s.value.flatten()[:_START_VALUES].cpu().clone() for s in model.sampled}
+    for prefix, layer in model.module.named_modules():
+        for name, buffer in layer.named_buffers(prefix, recurse=False):
+            if id(buffer) in constant and not hasattr(layer, "running_mean"):
+                values[f"{_BUFFER}{name}"] = _sketch(buffer)
     return {**values, "..trained": torch.tensor(is_trained)}
 
 
@@ -126,9 +141,24 @@ def _are_two_random_draws(first: Tensor, second: Tensor) -> bool:
     return not related and not (count >= 16 and ratio * math.sqrt(count) > _BEYOND_CHANCE)
 
 
+def _buffers_agree(first: Tensor, second: Tensor | None) -> bool:
+    """A mask, a graph or a setting must be the same. A random one comes back from the file."""
+    if second is None or first.shape != second.shape:
+        return False
+    if torch.allclose(first, second, rtol=1e-4, atol=1e-7):
+        return True
+    a, b = first[:-1], second[:-1]
+    if all(abs(each.norm() - 1) < 1e-4 for each in (a, b)) and a.all() and b.all():
+        return True  # directions, as spectral normalisation keeps
+    is_varied = len(a) >= 16 and all(len(each.unique()) > 0.9 * len(each) for each in (a, b))
+    return is_varied and not torch.equal(a, b) and _are_two_random_draws(a, b)
+
+
 def starts_agree(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
     """A restarted script cannot repeat a random start, but trained weights are part of the job."""
-    pairs = [(first[name], second[name]) for name in first if name != "..trained"]
+    if not all(_buffers_agree(first[n], second.get(n)) for n in first if n.startswith(_BUFFER)):
+        return False
+    pairs = [(first[name], second[name]) for name in first if not name.startswith("..")]
     if first["..trained"] or second["..trained"]:
         return all(torch.allclose(a, b.to(a), rtol=1e-4, atol=1e-7) for a, b in pairs)
     return all(_are_two_random_draws(a, b.to(a)) for a, b in pairs)

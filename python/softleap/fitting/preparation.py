@@ -21,7 +21,15 @@ from softleap.data.sources import READ_ROWS, Source
 from softleap.fitting.problem import Problem
 from softleap.fitting.weights import ClassWeight, class_weights, with_sample_weight
 from softleap.model import models, trained
-from softleap.model.calls import REFUSALS, Call, OutputKey, find_call, keywords_of, repeated
+from softleap.model.calls import (
+    REFUSALS,
+    Call,
+    OutputKey,
+    find_call,
+    keywords_of,
+    repeated,
+    without_unread,
+)
 from softleap.model.gates import Groups, add_gates
 from softleap.model.intake import Data, Intake, checked_targets
 from softleap.model.likelihoods.base import Likelihood
@@ -59,6 +67,7 @@ def _find_call(
         except ValueError:
             if count == counts[-1]:
                 raise
+    call = without_unread(module, call, repeated(call.schema.inputs_of(fields), count))
     targets = take(call.schema.target_of(fields), torch.arange(count) % rows_in(fields))
     return call, call.prepare(repeated(call.schema.inputs_of(fields), count)), targets
 
@@ -100,7 +109,8 @@ def _fit_together(
         call = replace(call, output=output, by_row=(True,))
     elif output is not None:
         raise ValueError("output= is for a named likelihood: a callable gets the whole output")
-    likelihood = choose_likelihood(given, module, call, inputs, targets)
+    more = call.schema.target_of(sample.first(len(sample)))
+    likelihood = choose_likelihood(given, module, call, inputs, targets, more)
     if isinstance(likelihood, Gaussian) and source.is_ragged:
         key, parts = call.schema.target, sample.read(sample.parts(READ_ROWS))
         likelihood = replace(likelihood, is_sequence=len({shapes_of(f)[key] for f in parts}) > 1)

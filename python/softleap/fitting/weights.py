@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from softleap.data.columns import as_column, numeric
-from softleap.data.sources import Source
+from softleap.data.sources import READ_ROWS, Source
+from softleap.model.intake import Intake
 from softleap.model.likelihoods.base import Likelihood
 from softleap.model.likelihoods.classes import Classifier
 
@@ -33,6 +34,27 @@ def with_sample_weight(source: Source, given: Any) -> Source:
     return replace(source, weights=weights if source.weights is None else weights * source.weights)
 
 
+def resampled(source: Source, intake: Intake) -> tuple[Source, float] | None:
+    """The examples, repeated in proportion to their weights, so that plain scores judge what a
+    weighted fit aims at; and how many independent ones they are worth. None if the labels within
+    an example differ in weight."""
+    if source.weights is None and intake.class_weight is None:
+        return source, len(source)
+    weights, parts = torch.zeros(len(source), dtype=torch.float64), source.parts(READ_ROWS)
+    for part, fields in zip(parts, source.read(parts), strict=True):
+        batch = intake(fields, None if source.weights is None else source.weights[part])
+        assert batch.weight is not None
+        is_soft = intake.class_weight is not None and batch.target.is_floating_point()
+        if is_soft or batch.weight.numel() != len(batch.target):
+            return None
+        weights[part] = batch.weight.flatten().cpu().double()
+    if not weights.any():
+        return None
+    ends = (weights.cumsum(0) * len(source) / weights.sum()).round().long()
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return source.repeating(counts), len(source) ** 2 / float(counts.square().sum())
+
+
 def class_weights(given: ClassWeight, likelihood: Likelihood) -> Tensor | None:
     if given is None:
         return None
@@ -44,6 +66,10 @@ def class_weights(given: ClassWeight, likelihood: Likelihood) -> Tensor | None:
         if given != "balanced":
             raise ValueError(f'class_weight must be "balanced", a dict or a list, not {given!r}')
         return (totals.sum() / (totals.count_nonzero() * totals)).where(totals > 0, 1.0)
+    if hasattr(given, "to_dict"):  # a pandas Series by label, as value_counts makes
+        by_label = given.to_dict()
+        is_numbered = list(by_label) == list(range(len(labels))) and set(by_label) != set(labels)
+        given = given if is_numbered else by_label
     if isinstance(given, Mapping):
         if unknown := [label for label in given if label not in labels]:
             raise ValueError(f"class_weight names {unknown}, but the classes are {labels[:20]}")

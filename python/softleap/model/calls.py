@@ -5,19 +5,22 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from softleap._support.torch_private import was_written
+from softleap._support.torch_private import tree_leaves, was_written
 from softleap.data.batch import Inputs, Schema
 from softleap.model.outputs import flatten, leaves_of
 
 OutputKey = int | str | None
 
 REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+_MOST_CONVERSIONS = 256  # their number doubles with each input of integers
 
 
 def part_of(output: Any, key: OutputKey) -> Any:
@@ -83,7 +86,9 @@ def _conversions(first: Call, inputs: Inputs) -> Iterator[Call]:
         for x in inputs
     ]
     columns = [False, True] if any(x.ndim == 1 for x in inputs) else [False]
-    for as_column, dtypes in itertools.product(columns, itertools.product(*choices)):
+    mixed = itertools.islice(itertools.product(*choices), _MOST_CONVERSIONS)
+    kinds = dict.fromkeys([*mixed, (dtype,) * len(inputs)])
+    for as_column, dtypes in itertools.product(columns, kinds):
         yield replace(first, dtypes=dtypes, as_column=as_column)
 
 
@@ -133,3 +138,35 @@ def find_call(
         raise ValueError("the data has no numeric inputs")
     causes = "; ".join(list(dict.fromkeys(map(str, errors)))[:4])
     raise ValueError(f"the model cannot take a batch of inputs {shapes}: {causes}") from errors[0]
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def without_unread(module: nn.Module, call: Call, inputs: Inputs) -> Call:
+    """A ``forward`` that takes any keyword swallows a batch's row numbers and the like. Later data
+    need not have those."""
+    names, open_ended = keywords_of(module)
+    unnamed = {k: p for k, p in call.schema.kwargs.items() if k not in names and type(p) is int}
+    if not open_ended or not unnamed:
+        return call
+    given = tuple(x.clone() for x in call.prepare(inputs))
+    with _Reads() as reads:
+        expected = leaves_of(call.run(module, given))
+    unread = {place for place in unnamed.values() if id(given[place]) not in reads.ids}
+    kept = [place for place in range(len(inputs)) if place not in unread]
+    fewer = replace(call, schema=call.schema.only(kept), dtypes=tuple(call.dtypes[p] for p in kept))
+    with suppress(*REFUSALS):  # compiled code reads unseen
+        found = leaves_of(fewer(module, fewer.prepare(tuple(inputs[place] for place in kept))))
+        if unread and all(torch.equal(a, b) for a, b in zip(found, expected, strict=True)):
+            return fewer
+    return call

@@ -52,11 +52,15 @@ class Intake:
         else:  # in float64, or a large offset would round the signal away
             exact = self.likelihood.targets(torch.as_tensor(given).cpu(), torch.float64)
             targets = self.rescaling.units.standardise(exact).to(self.dtype)
+        is_plain = isinstance(self.likelihood, Classifier) and self.likelihood.is_plain
+        if weight is None and is_plain and (targets < 0).any():
+            weight = torch.ones(len(targets))  # held-out labels to ignore need the general formula
         targets = targets.to(call.device)
         weight = None if weight is None else weight.to(call.device, self.dtype)
         if self.class_weight is not None and isinstance(self.likelihood, Classifier):
             by_class = self.class_weight.to(call.device, self.dtype)
             weight = weighed(self.likelihood.label_weights(targets, by_class), weight)
+            targets = self.likelihood.reweighted(targets, by_class)
         inputs = self.rescaling.inputs(call.prepare(call.schema.inputs_of(fields)))
         return Batch(inputs, targets, weight)
 

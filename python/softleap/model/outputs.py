@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
 
@@ -35,26 +36,76 @@ def _arguments(distribution: Distribution) -> dict[str, Any]:
     return found
 
 
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def attributes_of(record: Any) -> dict[str, Any]:
+    if not hasattr(record, "__dict__"):
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    # A transform remembers its inverse weakly, and a twin must make its own.
+    return {k: None if isinstance(v, weakref.ref) else v for k, v in vars(record).items()}
+
+
+def _with_keywords(kind: Any, parts: dict[Any, Any]) -> Any:
+    return kind(**parts)
+
+
+def _with_items(kind: Any, parts: dict[Any, Any]) -> Any:
+    try:
+        return kind(parts)
+    except TypeError:
+        return parts
+
+
+def _with_entries(kind: Any, parts: dict[Any, Any]) -> Any:
+    return kind(*parts.values()) if hasattr(kind, "_fields") else kind(list(parts.values()))
+
+
+def _with_attributes(kind: Any, parts: dict[Any, Any]) -> Any:
+    record = kind.__new__(kind)
+    for name, part in parts.items():
+        object.__setattr__(record, name, part)
+    return record
+
+
+class _Leaf(NamedTuple):
+    place: int
+
+
+class _Branch(NamedTuple):
+    make: Callable[[Any, dict[Any, Any]], Any]
+    kind: type
+    parts: dict[Any, Any]
+
+
+def _plan(value: Any, leaves: list[Tensor], is_whole: bool = False) -> Any:
+    """How to make the value again. It holds none of its tensors, which are added to ``leaves``."""
     if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        items = {key: _mapped(part, change) for key, part in value.items()}
-        is_record = dataclasses.is_dataclass(value)  # as Hugging Face's outputs are
-        return type(value)(**items) if is_record else items
-    if isinstance(value, tuple | list):
-        parts = [_mapped(part, change) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, Distribution):
-        # Checks would refuse a mean of parameters, and stop vmap.
-        may_check = "validate_args" in inspect.signature(type(value)).parameters
-        unchecked: dict[str, Any] = {"validate_args": False} if may_check else {}
-        return type(value)(**_mapped(_arguments(value), change), **unchecked)
-    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace | Transform):
-        twin = copy.copy(value)
-        vars(twin).update(_mapped(vars(value), change))
-        return twin
-    return value
+        leaves.append(value)
+        return _Leaf(len(leaves) - 1)
+    kind, is_record = type(value), dataclasses.is_dataclass(type(value))
+    if isinstance(value, Mapping):  # Hugging Face's outputs are records too
+        make, parts = _with_keywords if is_record else _with_items, dict(value.items())
+        kind = kind if isinstance(value, dict) or is_record else dict
+    elif isinstance(value, tuple | list):
+        make, parts = _with_entries, dict(enumerate(value))
+    elif isinstance(value, Distribution):
+        make, parts = _with_keywords, _arguments(value)
+        if "validate_args" in inspect.signature(kind).parameters:
+            parts["validate_args"] = False  # checks refuse a mean of parameters, and stop vmap
+    elif (
+        is_record
+        or isinstance(value, SimpleNamespace | Transform)
+        # An object of any other class inside the output, such as a cache, is left whole.
+        or (is_whole and hasattr(value, "__dict__") and not isinstance(value, nn.Module))
+    ):
+        make, parts = _with_attributes, attributes_of(value)
+    else:
+        return value
+    return _Branch(make, kind, {key: _plan(part, leaves) for key, part in parts.items()})
+
+
+def _built(plan: Any, leaves: Sequence[Tensor]) -> Any:
+    if isinstance(plan, _Branch):
+        return plan.make(plan.kind, {key: _built(part, leaves) for key, part in plan.parts.items()})
+    return leaves[plan.place] if isinstance(plan, _Leaf) else plan
 
 
 def _only(leaves: Sequence[Tensor]) -> Tensor:
@@ -66,18 +117,8 @@ def flatten(output: Any) -> tuple[list[Tensor], Rebuild]:
     if isinstance(output, Tensor):
         return [output], _only
     leaves: list[Tensor] = []
-
-    def collect(leaf: Tensor) -> Tensor:
-        leaves.append(leaf)
-        return leaf
-
-    template = _mapped(output, collect)
-
-    def rebuild(others: Sequence[Tensor]) -> Any:
-        remaining = iter(others)
-        return _mapped(template, lambda _: next(remaining))
-
-    return leaves, rebuild
+    plan = _plan(output, leaves, is_whole=True)
+    return leaves, partial(_built, plan)
 
 
 def leaves_of(output: Any) -> list[Tensor]:

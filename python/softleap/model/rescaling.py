@@ -72,7 +72,9 @@ def choose_rescaling(
     if isinstance(likelihood, Custom) and of_outputs and head.are_unusual(sample.target):
         few = sample.take(slice(min(_SEARCHED_ROWS, model.chunk_rows)))._replace(weight=None)
         inputs = found.inputs(few.inputs)
-        outputs = head.rescale_outputs(model, lambda: likelihood.terms(model(inputs), few)[0])
+        outputs = head.rescale_outputs(
+            model, lambda: likelihood.terms(model(inputs), few)[0], few.target[0].numel()
+        )
         return replace(found, outputs=outputs)
     return found
 

@@ -20,7 +20,7 @@ from softleap.data.columns import Rows, require_finite
 from softleap.data.fields import Fields
 from softleap.data.sources import Source
 from softleap.model import models, probes
-from softleap.model.calls import Call, OutputKey, find_call, repeated
+from softleap.model.calls import Call, OutputKey, find_call, keywords_of, repeated
 from softleap.model.outputs import Group, Rebuild, flatten
 from softleap.posterior.assembly import Assembly
 from softleap.posterior.sparse_draws import SparseDraws, SparsePath
@@ -109,7 +109,7 @@ class Ensemble:
     def input_readers(self, table: Tensor) -> list[str]:
         """The weights of the linear layers that read this, the model's only input."""
         with _RUNNING:
-            call, _ = self._call((table,))
+            call, _ = self._call(self.interface.schema, (table,))
             read = probes.watch(self.model, call, call.prepare(repeated((table,), 2))).input_readers
         return [name for name, weight in self._live.items() if id(weight) in read]
 
@@ -119,19 +119,19 @@ class Ensemble:
         models.assign(module, weights)
         return module
 
-    def _call(self, given: Inputs) -> tuple[Call, float]:
+    def _call(self, schema: Schema, given: Inputs) -> tuple[Call, float]:
         """How to call the model on inputs like these, and the bytes that a row makes."""
-        key, interface = tuple((x.shape[1:], x.dtype) for x in given), self.interface
+        key, interface = (*schema.inputs, *((x.shape[1:], x.dtype) for x in given)), self.interface
         if key not in self._calls:
             probe = repeated(given, 1 if interface.takes_one_row else 3)
-            options = [(interface.schema, probe)]
+            options = [(schema, probe)]
             with _RUNNING:
                 call = find_call(
                     self.model, options, self.store.dtype, self.device, interface.output
                 )
                 sample = call.prepare(probe)
                 row_bytes = probes.watch(self.model, call, sample).made_bytes / len(sample[0])
-            if [x.ndim for x in sample] != interface.input_dims:
+            if [x.ndim for x in sample[: len(interface.input_dims)]] != interface.input_dims:
                 raise ValueError(
                     f"the inputs have {[x.ndim for x in sample]} dimensions, but those of the fit "
                     f"had {interface.input_dims}: the first must count the examples"
@@ -145,9 +145,11 @@ class Ensemble:
         self, source: Source, most_rows: int | None = None, whole: bool = False
     ) -> Iterator[Block]:
         """``whole`` makes one block of all the rows."""
-        schema = self.interface.schema
+        schema, first = self.interface.schema, source.first(3)
+        if schema.kwargs:
+            schema = schema.extended(first, keywords_of(self.model)[0])
         with _RUNNING:
-            call, row_bytes = self._call(schema.inputs_of(source.first(3)))
+            call, row_bytes = self._call(schema, schema.inputs_of(first))
         rows = min(memory.chunk_rows(row_bytes, self.device), most_rows or len(source))
         few_rows = int((_GROUP_BYTES / _BEST_GROUP - self._weight_bytes) / row_bytes)
         may_group = self._can_vmap and not self._sparse.pays(self.model, self.store, row_bytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -16,6 +16,7 @@ from softleap._support import memory
 from softleap.data.columns import Rows
 from softleap.data.sources import Source
 from softleap.model.likelihoods.base import Likelihood
+from softleap.model.likelihoods.custom import Custom
 from softleap.model.outputs import Group
 from softleap.posterior.assembly import Assembly
 from softleap.posterior.ensemble import Block, Ensemble
@@ -102,8 +103,15 @@ class _Outputs:
     def __init__(self, ensemble: Ensemble, likelihood: Likelihood, source: Source) -> None:
         self._ensemble, self._likelihood, self._source = ensemble, likelihood, source
         self._kept: list[tuple[Rows, list[Group]]] | None = []
-        self._bytes = 0
+        self._bytes, self._size = 0, len(source)
         self._first_draw = Assembly(len(source))  # shows whether the inputs change
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Quantiles need no loss, and remembered outputs need neither the model nor the data."""
+        state = dict(vars(self))
+        if isinstance(self._likelihood, Custom):
+            state["_likelihood"] = replace(self._likelihood, function=None)
+        return state if self._kept is None else state | {"_ensemble": None, "_source": None}
 
     def first_pass(self, block: Block) -> Iterator[Group]:
         if self._kept is not None:
@@ -132,7 +140,7 @@ class _Outputs:
             yield block.place, groups
 
     def quantiles(self, shares: list[float]) -> list[Any]:
-        whole = Assembly(len(self._source), dim=1)
+        whole = Assembly(self._size, dim=1)
         for place, outputs in self._kept or self._again():
             groups = self._likelihood.spread(outputs)
             noises = [group.noise for group in groups if group.noise is not None]

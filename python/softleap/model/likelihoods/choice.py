@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from softleap._support import memory
 from softleap.data.batch import Batch, Inputs
 from softleap.data.columns import Column
+from softleap.data.sources import slices
 from softleap.model import probes
-from softleap.model.calls import Call, OutputKey, keywords_of, part_of
+from softleap.model.calls import Call, OutputKey, keywords_of, part_of, repeated
 from softleap.model.likelihoods.base import Likelihood, without_ones
 from softleap.model.likelihoods.classes import Bernoulli, Categorical
 from softleap.model.likelihoods.custom import Custom, Loss
 from softleap.model.likelihoods.gaussian import Gaussian
-from softleap.model.outputs import flatten
+from softleap.model.outputs import attributes_of, flatten
 
 NAMED: dict[str, Any] = {kind.name: kind for kind in (Categorical, Bernoulli, Gaussian)}
 _BERNOULLI_PROBES = 4
@@ -48,8 +49,10 @@ def choose_output(
     if isinstance(getattr(output, "logits", None), Tensor):
         return "logits"
     keys: list[Any] = list(range(len(output))) if isinstance(output, tuple | list) else []
-    if isinstance(output, Mapping) or dataclasses.is_dataclass(output):
-        keys = list(output if isinstance(output, Mapping) else vars(output))
+    if isinstance(output, Mapping):
+        keys = list(output)
+    elif not keys and not isinstance(output, torch.distributions.Distribution):
+        keys = list(attributes_of(output))
     if "logits" in keys:
         return "logits"
     parameters = [p for p in module.parameters() if p.requires_grad]
@@ -141,45 +144,56 @@ def _bernoulli(output: Tensor, short_probe: Probe) -> Bernoulli:
     return Bernoulli(tuple(output.shape[1:]))
 
 
-def _row_gradients(function: Loss, output: Any, by_row: Iterable[bool], y: Tensor) -> Tensor:
-    """The first two rows' gradient, in a batch of ``len(y)``."""
+def _row_gradients(
+    function: Loss, output: Any, by_row: Iterable[bool], y: Tensor, rows: slice
+) -> Tensor:
+    """Each row's gradient, in a batch of only these rows. The output's rows are repeated to match
+    the targets."""
     leaves, rebuild = flatten(output)
     given, watched = [], []
     for leaf, has_rows in zip(leaves, by_row, strict=True):
         is_watched = has_rows and leaf.is_floating_point()
-        given.append((leaf[: len(y)] if has_rows else leaf).detach().requires_grad_(is_watched))
+        part = repeated((leaf,), len(y))[0][rows] if has_rows else leaf
+        given.append(part.detach().requires_grad_(is_watched))
         watched += given[-1:] * is_watched
-    loss = function(rebuild(given), y)
+    loss = function(rebuild(given), y[rows])
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise ValueError(
             "the likelihood must return one differentiable number: the negative log "
             "likelihood summed over the batch"
         )
     if not loss.isfinite():
-        raise ValueError(f"the likelihood is {loss.item()} at the model's starting weights")
+        raise FloatingPointError(f"the likelihood is {loss.item()} at the model's starting weights")
     parts = torch.autograd.grad(loss, watched, materialize_grads=True)
-    return torch.cat([part[:2].flatten() for part in parts])
+    return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
 
 
 def _couples_rows(function: Loss, output: Any, by_row: tuple[bool, ...], y: Tensor) -> bool:
     """In a sum over examples, a row's gradient does not depend on the other rows."""
+    halves = slices(len(y), max(-(-len(y) // 2), 3))
 
     def differ(whole: Tensor, part: Tensor) -> bool:
         return bool((whole - part).abs().max() > 1e-3 * part.abs().max())
 
-    def both(targets: Tensor) -> list[Tensor]:
-        return [_row_gradients(function, output, by_row, each) for each in (targets, targets[:2])]
+    def is_sum_or_mean(targets: Tensor) -> tuple[bool, bool]:
+        gradients = partial(_row_gradients, function, output, by_row, targets)
+        whole = gradients(slice(None))
+        try:
+            parts = list(map(gradients, halves))
+        except FloatingPointError:  # the terms of a finite sum are finite
+            return False, False
+        as_mean = torch.cat([part * len(part) / len(y) for part in parts])
+        return not differ(whole, torch.cat(parts)), not differ(whole, as_mean)
 
-    whole, part = both(y)
-    if not differ(whole, part):
+    is_sum, is_mean = is_sum_or_mean(y)
+    if is_sum:
         return False
-    if not differ(whole * len(y), part * 2):
+    if is_mean:
         raise ValueError('the likelihood takes a mean over the examples: use reduction="sum"')
     if y[0].numel() == 1:  # targets (N,) against outputs (N, 1), or the reverse, give (N, N)
         broadcasts = False
-        with suppress(RuntimeError, ValueError, IndexError):
-            whole, part = both(y[:, None] if y.ndim == 1 else y.flatten())
-            broadcasts = not differ(whole, part) or not differ(whole * len(y), part * 2)
+        with suppress(RuntimeError, ValueError, IndexError, FloatingPointError):
+            broadcasts = any(is_sum_or_mean(y[:, None] if y.ndim == 1 else y.flatten()))
         if broadcasts:
             raise ValueError(
                 "the likelihood is not a sum over examples: its targets and outputs broadcast "
@@ -188,17 +202,31 @@ def _couples_rows(function: Loss, output: Any, by_row: tuple[bool, ...], y: Tens
     return True
 
 
+def _custom(function: Loss, output: Any, call: Call, few: Tensor, many: Tensor) -> Custom:
+    """``few`` are the output's own targets. A rare event, which may be all that couples the rows,
+    shows only among ``many``."""
+    row_bytes = sum(leaf.nbytes for leaf in flatten(output)[0]) / len(few)
+    most = max(int(memory.CHUNK_BYTES / (row_bytes + few[0].nbytes)), len(few))
+    couples = partial(_couples_rows, function, output, call.by_row)
+    with suppress(FloatingPointError):  # an output may rule out another row's target
+        return Custom(function, call.by_row, couples(few if len(few) == 1 else many[:most]))
+    try:
+        return Custom(function, call.by_row, couples(few))
+    except FloatingPointError as error:
+        raise ValueError(str(error)) from None
+
+
 def choose_likelihood(
-    given: str | Loss, module: nn.Module, call: Call, inputs: Inputs, targets: Column
+    given: str | Loss, module: nn.Module, call: Call, inputs: Inputs, targets: Column, more: Column
 ) -> Likelihood:
-    """``inputs`` and ``targets`` are a few rows."""
+    """``inputs`` and ``targets`` are a few rows, and ``more`` has a large sample's targets."""
     with torch.no_grad():
         output = call(module, inputs)
     if not isinstance(given, str):
-        custom = Custom(given, call.by_row)
         dtype = next(p.dtype for p in module.parameters() if p.requires_grad)
-        y = custom.targets(targets, dtype).to(call.device)
-        return replace(custom, coupled=_couples_rows(given, output, call.by_row, y))
+        more = more if len(more) > len(targets) else targets
+        few, many = (Custom(given).targets(y, dtype).to(call.device) for y in (targets, more))
+        return _custom(given, output, call, few, many)
     if not isinstance(output, Tensor):
         raise TypeError(f'likelihood="{given}" reads one tensor, not a {type(output).__name__}')
     if given == Gaussian.name:

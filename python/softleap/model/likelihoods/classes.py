@@ -113,6 +113,13 @@ class Classifier(Likelihood):
             return class_weight[targets.clamp_min(0)]
         return self._shares(targets).movedim(0, -1) @ class_weight.to(targets)
 
+    def reweighted(self, targets: Tensor, class_weight: Tensor) -> Tensor:
+        """Soft labels, with each class's share grown by its weight."""
+        if not targets.is_floating_point():
+            return targets
+        shares = self._shares(targets).movedim(0, -1) * class_weight.to(targets)
+        return self._like_output(functional.normalize(shares, 1, -1).movedim(-1, 0))
+
     def _pick(self, logs: Tensor, targets: Tensor) -> Tensor:
         """What ``(draws, classes, rows, ...)`` gives the targets; 0 for those to ignore."""
         if targets.is_floating_point():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -25,13 +26,27 @@ Loss = Callable[[Any, Tensor], Tensor]
 
 _CLEAR_GAIN = 0.02  # over a constant, in deviations of its loss from row to row
 _SAMPLES = 2000  # for the quantiles of a distribution's observations
+_NODES = 10  # float32 can still tell the last one's probability from 1
 
 
 def _moments_of(distribution: Distribution) -> tuple[Tensor, Tensor]:
     """For a choice among classes, whose numbers have no mean, those of its probabilities."""
     if isinstance(distribution, torch.distributions.Categorical):
         return distribution.probs, torch.zeros_like(distribution.probs)
-    return distribution.mean, distribution.variance
+    with suppress(NotImplementedError):
+        return distribution.mean, distribution.variance
+    with seeded(0, (like := flatten(distribution)[0][0]).device):
+        try:  # as for a transformed distribution: Gauss-Hermite quadrature of its quantiles
+            nodes, shares = map(like.new_tensor, hermegauss(_NODES))
+            values = torch.stack([distribution.icdf(p) for p in torch.special.ndtr(nodes)], -1)
+        except NotImplementedError:
+            values, shares = (
+                distribution.sample((_SAMPLES,)).movedim(0, -1),
+                like.new_ones(_SAMPLES),
+            )
+    shares = shares / shares.sum()
+    mean = values.to(shares) @ shares
+    return mean, (values - mean[..., None]).square() @ shares
 
 
 def _distributions(group: Group) -> list[Distribution]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from softleap.data.columns import Column
@@ -15,9 +16,15 @@ from softleap.data.columns import Column
 IGNORED = -100  # as in torch's cross_entropy
 
 
+def _as_array(labels: Column) -> NDArray[Any]:
+    if not isinstance(labels, Tensor):
+        return labels
+    return labels.to("cpu", torch.float64 if labels.is_floating_point() else torch.int64).numpy()
+
+
 def tally(labels: Column, weight: Tensor | None) -> Counter[Any]:
     """Each label's total weight."""
-    values = labels.cpu().double().numpy() if isinstance(labels, Tensor) else labels
+    values = _as_array(labels)
     kinds, places = np.unique(values.ravel(), return_inverse=True)
     each = None if weight is None else np.repeat(weight.numpy(), values[0].size)
     return Counter(dict(zip(kinds.tolist(), np.bincount(places, each).tolist(), strict=True)))
@@ -65,7 +72,7 @@ def class_numbers(given: Column, count: int, classes: Sequence[Any] | None) -> T
                 f"classes apart, so labels run from 0 to {count - 1}"
             )
         return numbers
-    values = given.cpu().numpy() if isinstance(given, Tensor) else given
+    values = _as_array(given)
     kinds, places = np.unique(values.ravel(), return_inverse=True)
     table = {IGNORED: IGNORED} | {label: number for number, label in enumerate(classes or ())}
     if unknown := [label for label in kinds.tolist() if label not in table]:
