@@ -154,7 +154,8 @@ def padded(rows):
     ],
 )
 def test_a_loader_of_unequal_sequences_keeps_its_own_batches(model, options):
-    loader, settings = td.DataLoader(ENDINGS, **options), {"lr": 0.2, "temperature": 0, "epochs": 8}
+    loader = td.DataLoader(ENDINGS, **options)
+    settings = {"lr": 0.2, "temperature": 0, "epochs": max(300 // len(loader), 8)}
     post = sl.fit(
         model(), loader, "categorical", validation=0.1, seed=0, progress=False, **settings
     )
