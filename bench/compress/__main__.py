@@ -12,6 +12,7 @@ from bench.compress.trained import RESULTS
 
 PARTS = {
     "goals": speed.goals,
+    "goals-uncompiled": speed.uncompiled_goals,
     "others": speed.others,
     "floor": speed.floor,
     "draws": speed.draws,

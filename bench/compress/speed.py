@@ -49,6 +49,11 @@ def goals() -> Iterator[Contest]:
     return (_against_peers(name, case, compiled=True) for name, case in GOALS.items())
 
 
+def uncompiled_goals() -> Iterator[Contest]:
+    """Without torch.compile, which takes minutes to get ready."""
+    return (_against_peers(name, case, compiled=False) for name, case in GOALS.items())
+
+
 def others() -> Iterator[Contest]:
     return (_against_peers(name, case, compiled=False) for name, case in OTHERS.items())
 

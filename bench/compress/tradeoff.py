@@ -22,7 +22,7 @@ SOFTLEAP, NARROW, CHANNELS = (
 SERIES = {
     SOFTLEAP: (
         "#0072b2",
-        {f"{z:.0%}": partial(trained.fitted, "cnn_1", z) for z in (0.9, 0.98, 0.99)},
+        {f"{z:.0%}": partial(trained.fitted, "cnn_1", z) for z in (0.9, 0.98)},
     ),
     NARROW: (
         "#555555",

@@ -29,20 +29,20 @@ def _kept(name: str, make: Callable[[], nn.Module]) -> nn.Module:
     return torch.load(path, weights_only=False)
 
 
-def posterior(network: str, zeros: float, **options: str) -> sl.Posterior:
-    path = RESULTS / "-".join([network, str(zeros), *options.values(), "posterior"])
+def posterior(network: str, zeros: float) -> sl.Posterior:
+    path = RESULTS / f"{network}-{zeros}-posterior"
     torch.manual_seed(0)
     model = NETWORKS[network](dropout=0.0)
     if not path.exists():
         RESULTS.mkdir(exist_ok=True)
-        options |= {"epochs": EPOCHS, "sparsity": zeros, "seed": 0, "progress": False}
+        options = {"epochs": EPOCHS, "sparsity": zeros, "seed": 0, "progress": False}
         with torch.enable_grad():
             sl.fit(model, splits().train, "categorical", **options).save(path)
     return sl.load(path, model)
 
 
-def fitted(network: str, zeros: float, **options: str) -> nn.Module:
-    return posterior(network, zeros, **options).sparse_model().eval()
+def fitted(network: str, zeros: float) -> nn.Module:
+    return posterior(network, zeros).sparse_model().eval()
 
 
 def _cnn_1(width: float) -> nn.Module:
