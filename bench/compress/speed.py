@@ -78,4 +78,4 @@ def draws() -> Iterator[Contest]:
                 "softleap 0.9": lambda posterior=posterior, x=x: posterior.predict(x),
             }
             count = posterior.outputs(x[:1]).shape[:2].numel()
-            yield Contest(f"{title}, {count} draws, {rows:,} rows", calls, {})
+            yield Contest(f"{title}, {count} draws, batch {rows:,}", calls, {})

@@ -35,7 +35,7 @@ def posterior(network: str, zeros: float) -> sl.Posterior:
     model = NETWORKS[network](dropout=0.0)
     if not path.exists():
         RESULTS.mkdir(exist_ok=True)
-        options = {"epochs": EPOCHS, "sparsity": zeros, "seed": 0, "progress": False}
+        options = {"epochs": EPOCHS, "sparsity": zeros, "draws": 8, "seed": 0, "progress": False}
         with torch.enable_grad():
             sl.fit(model, splits().train, "categorical", **options).save(path)
     return sl.load(path, model)
