@@ -77,12 +77,14 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
             for r, point in zip(own, points, strict=True):
                 if series.startswith("softleap"):
                     place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
-                    axes.annotate(r["label"], point, color=colour, fontsize="small", **place)
+                    axes.annotate(
+                        f"{r['label']} zeros", point, color=colour, fontsize="small", **place
+                    )
         axes.set(xscale="log", xlabel="microseconds a call, one thread", title=f"Batch {batch}")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.margins(0.08)
+        axes.margins(0.1)
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="test accuracy, %")
     figure.axes[1].legend(frameon=False, loc="lower right", fontsize="small")
