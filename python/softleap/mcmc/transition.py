@@ -79,8 +79,8 @@ class Chains:
         self.attempts = 0  # keys the noise
         self.transitions = 0  # completed since warm-up began
         self.tunings = [warmup.Tuning(0.25 / sum(sizes) ** 0.25) for _ in range(count)]
-        self._most_steps = settings.max_leapfrog_steps / (1 + _LENGTH_JITTER)
-        self.mean_steps = min(warmup.FIRST_LEAPFROG_STEPS, self._most_steps)
+        self.most_steps = settings.max_leapfrog_steps / (1 + _LENGTH_JITTER)
+        self.mean_steps = min(warmup.FIRST_LEAPFROG_STEPS, self.most_steps)
         self._frozen = settings.force == "frozen"
         # A given step size is in the weights' units, and the paper's algorithm has unit mass.
         self._adapts_mass = settings.step_size is None and not self._frozen
@@ -275,7 +275,7 @@ class Chains:
         steps = warmup.adapted_leapfrog_steps(
             variances, self._readout.crossing.tolist(), self.step_size.tolist(), self.mean_steps
         )
-        self.mean_steps = min(steps, self._most_steps)
+        self.mean_steps = min(steps, self.most_steps)
 
     def _adapt_mass(self, target: Target) -> None:
         tempered = self._tempered(target.grad_scale)

@@ -89,6 +89,7 @@ def test_a_default_fit_stops_once_its_chains_have_mixed():
     assert summary.draws <= 1000
     assert summary.rhat < 1.05
     assert summary.ess > 200
+    assert summary.settings["leapfrog steps"] <= 100  # its predictions need no more
 
 
 def test_chains_that_stay_apart_go_on_until_the_budget_is_spent_and_a_seed_reproduces():
@@ -116,3 +117,15 @@ def test_chains_that_stay_apart_go_on_until_the_budget_is_spent_and_a_seed_repro
     short, long = run(0.05), run(0.1)
     assert 250 <= short.shape[1] < long.shape[1] < plan.MOST_DRAWS
     assert torch.equal(short, long[:, : short.shape[1]])
+
+
+@pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
+@pytest.mark.parametrize("pause", [40, 100])
+def test_shortened_trajectories_resume_to_the_same_bits(tmp_path, pause):
+    def until(step, **options):
+        return fit(*curve(0.5), callback=lambda p: p.step >= step and p.stop(), **options).draws
+
+    until(pause, checkpoint=tmp_path / "fit")
+    torch.testing.assert_close(
+        dict(until(310, checkpoint=tmp_path / "fit")), dict(until(310)), rtol=0, atol=0
+    )

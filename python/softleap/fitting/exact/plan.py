@@ -38,7 +38,7 @@ NATIVE_BUDGET, TORCH_BUDGET = 3.0, 12.0
 _FEWEST_TRANSITIONS = 150  # of warm-up, and of draws
 _FIRST_CHECK = 250
 _TRAJECTORY = 5.5e-3
-_STEP_LIMITS = 128, 1024
+STEP_LIMITS = 128, 1024
 _SINGLE_LAYER_STEPS = 10
 # Up to which "auto" samples exactly. Native chains run side by side.
 _NATIVE_LIMIT, _TORCH_LIMIT = 1e-3, 0.4e-3
@@ -131,7 +131,7 @@ def make_plan(problem: Problem, network: Network | None, batched: bool) -> Plan:
     budget = TORCH_BUDGET if network is None else NATIVE_BUDGET
     # A network always has a direction too slow to cross, so its trajectories take all they are
     # allowed. Cheap gradients are allowed more.
-    most_steps = int(np.clip(_TRAJECTORY / step, *_STEP_LIMITS))
+    most_steps = int(np.clip(_TRAJECTORY / step, *STEP_LIMITS))
     if not is_single_layer(problem):
         affordable = int(budget / (transition + step * most_steps / 1.5))
         warmup = int(np.clip(affordable // 4, _FEWEST_TRANSITIONS, 300))

@@ -11,11 +11,13 @@ from softleap._support.files import section, under
 from softleap._support.seeding import seeded
 from softleap.fitting.exact import native
 from softleap.fitting.exact.blocks import make_blocks, selector
+from softleap.fitting.exact.length import Length
 from softleap.fitting.exact.pace import Pace
 from softleap.fitting.exact.plan import (
     DEFAULT_CHAINS,
     DEFAULT_DRAWS,
     MOST_DRAWS,
+    STEP_LIMITS,
     is_single_layer,
     make_plan,
 )
@@ -93,6 +95,8 @@ class ExactSampler:
         terms = self._sigma.shape[1]
         self._chains = Chains(blocks, self._settings, options.seed, count, terms, trajectory)
         self._pace = Pace(problem, self._chains, self._sigma)
+        is_very_cheap = self._is_native and not single and plan.most_steps == STEP_LIMITS[1]
+        self._length = Length(problem, self._chains, is_very_cheap and not options.draws)
         store = problem.new_store(count, room)
         if state is not None:
             store.load_state_dict(section(state.tensors, "store"))
@@ -103,6 +107,7 @@ class ExactSampler:
         if state is not None:
             self._chains.load_state_dict(section(state.tensors, "chains"), state.plain["chains"])
             self._recorder.restore(state.plain["recorder"])
+            self._length.restore(state.plain["length"])
             self._pace.restore(state.plain["pace"])
             self._sigma[...] = state.plain["sigma"]
             self._potential.set_noise(self._sigma)
@@ -154,6 +159,7 @@ class ExactSampler:
             self._sigma = np.maximum(sigma, floor * noise.start) if floor > 0 else sigma
             self._potential.set_noise(self._sigma)
         self._pace.follow(self._sigma)
+        self._length.observe()
         if not outcome.warming_up:
             keep = (done - settings.warmup + 1) % self._thinning == 0
             self._recorder.observe(outcome, self._sigma, keep)
@@ -162,8 +168,7 @@ class ExactSampler:
     def _next_goal(self) -> int:
         """The draws to reach before the next look at the diagnostics; the same ones to stop."""
         plan, goal, store = self._plan, self._goal, self._recorder.flush()
-        each = self._thinning * plan.cost(self._chains.mean_steps, self._closed)
-        most = min(store.capacity, goal + int(max(plan.budget - self._spent, 0) / each))
+        each, most = self._draw_cost(), self._most_draws()
         if goal < DEFAULT_DRAWS <= most and DEFAULT_DRAWS * each <= _CHEAP_SHARE * plan.budget:
             return DEFAULT_DRAWS
         if most < 1.1 * goal:
@@ -171,7 +176,17 @@ class ExactSampler:
         with torch.no_grad(), seeded(self._options.seed, self._problem.model.device):
             ensemble = Predictor(self._problem).ensemble(store.rectangle()[0])
             has_mixed = diagnostics.has_mixed(monitored(self._problem, ensemble))
-        return goal if has_mixed else min(2 * goal, most)
+        if has_mixed:
+            return goal
+        self._length.lengthen()
+        return min(2 * goal, self._most_draws())
+
+    def _draw_cost(self) -> float:
+        return self._thinning * self._plan.cost(self._chains.mean_steps, self._closed)
+
+    def _most_draws(self) -> int:
+        more = max(self._plan.budget - self._spent, 0) / self._draw_cost()
+        return min(self._recorder.store.capacity, self._goal + int(more))
 
     def latest(self) -> DrawStore:
         if any((store := self._recorder.flush()).counts):
@@ -200,6 +215,7 @@ class ExactSampler:
             "thinning": self._thinning,
             "chains": chains,
             "recorder": self._recorder.to_plain(),
+            "length": self._length.to_plain(),
             "pace": self._pace.to_plain(),
             "sigma": self._sigma.tolist(),
         }
