@@ -225,3 +225,16 @@ def test_one_rare_event_shows_that_the_rows_are_coupled(event):
     for loss in (cox, lambda risk, y: cox(risk, y) / y[:, 1].sum()):
         with pytest.raises(ValueError, match="couples them"):
             fit(nn.Linear(1, 1), (X[:, :1], y), loss, epochs=3)
+
+
+def test_a_loss_that_refuses_another_rows_target():
+    class Counting(nn.Linear):
+        def forward(self, trials):
+            return trials[:, 0], super().forward(trials)[:, 0]
+
+    def binomial(output, successes):
+        return -torch.distributions.Binomial(output[0], logits=output[1]).log_prob(successes).sum()
+
+    trials = 1.0 + torch.arange(80)[:, None] % 20
+    post = fit(Counting(1, 1), (trials, trials[:, 0] - 1), binomial, epochs=3)
+    assert post.summary().method == "minibatch"

@@ -16,7 +16,7 @@ from softleap.data.batch import Batch, Inputs
 from softleap.data.columns import Column
 from softleap.data.sources import slices
 from softleap.model import probes
-from softleap.model.calls import Call, OutputKey, keywords_of, part_of, repeated
+from softleap.model.calls import REFUSALS, Call, OutputKey, keywords_of, part_of, repeated
 from softleap.model.likelihoods.base import Likelihood, without_ones
 from softleap.model.likelihoods.classes import Bernoulli, Categorical
 from softleap.model.likelihoods.custom import Custom, Loss
@@ -207,11 +207,13 @@ def _custom(function: Loss, output: Any, call: Call, few: Tensor, many: Tensor) 
     shows only among ``many``."""
     row_bytes = sum(leaf.nbytes for leaf in flatten(output)[0]) / len(few)
     most = max(int(memory.CHUNK_BYTES / (row_bytes + few[0].nbytes)), len(few))
-    couples = partial(_couples_rows, function, output, call.by_row)
-    with suppress(FloatingPointError):  # an output may rule out another row's target
-        return Custom(function, call.by_row, couples(few if len(few) == 1 else many[:most]))
+    y = few
+    with suppress(FloatingPointError, *REFUSALS):  # an output may rule out another row's target
+        if len(few) > 1:
+            _row_gradients(function, output, call.by_row, many[:most], slice(None))
+            y = many[:most]
     try:
-        return Custom(function, call.by_row, couples(few))
+        return Custom(function, call.by_row, _couples_rows(function, output, call.by_row, y))
     except FloatingPointError as error:
         raise ValueError(str(error)) from None
 
