@@ -34,7 +34,7 @@ def make_blocks(problem: Problem, network: Network | None, weights: list[Tensor]
     alike = {} if network is None else alike_dimensions(network)
     selecting, blocks = selector(problem, network), []
     for number, (s, weight) in enumerate(zip(problem.model.sampled, weights, strict=True)):
-        rarity = max(s.rarity, 1.0 + surplus(problem, number) * (number == selecting))
+        rarity = max(s.rarity, 1.0 + (surplus(problem, number) if number == selecting else 0))
         hyper_scale = s.hyper_scale * (rarity**0.5 if s.value.ndim > 1 else 1)
         state = initial_state(weight)
         blocks.append(
