@@ -15,11 +15,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=usual)
     parser.add_argument("--all", action="store_true", help="with the tasks that are set aside")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--chain-seeds", type=int, default=3, help="for the run of four chains")
+    parser.add_argument("--costly-seeds", type=int, default=3, help="for ensembles and fine-tuning")
     options = parser.parse_args(arguments)
 
     tasks = [TASKS[name] for name in (TASKS if options.all else options.tasks)]
-    results = {task: report.measure(task, options.seeds, options.chain_seeds) for task in tasks}
+    results = {task: report.measure(task, options.seeds, options.costly_seeds) for task in tasks}
     print(f"\n{report.tables(results)}")
 
 

@@ -30,7 +30,7 @@ class Fitted(NamedTuple):
     warnings: list[str]
 
 
-def _joined(split: Split, seed: int) -> Rows:
+def joined(split: Split, seed: int) -> Rows:
     """All the rows, in an order that makes ``fit`` hold out the same ones as the rivals do."""
     inputs, targets = map(torch.cat, zip(split.held_out, split.train, strict=True))
     order = shuffled(len(inputs), seed).argsort()
@@ -41,7 +41,7 @@ def fit(task: Task, seed: int, **options: Any) -> Fitted:
     split, model = task.split(seed), task.model(seed)
     likelihood = "gaussian" if task.is_regression else "categorical"
     options |= {"epochs": task.epochs, "batch_size": task.batch_size, "method": "minibatch"}
-    data, start = _joined(split, seed), time.process_time()
+    data, start = joined(split, seed), time.process_time()
     with warnings.catch_warnings(action="ignore", category=sl.SamplingWarning):
         post = sl.fit(model, data, likelihood, seed=seed, progress=False, **options)
     seconds, summary = time.process_time() - start, post.summary()

@@ -35,19 +35,21 @@ class Result:
 Results = dict[Task, dict[str, Result]]
 
 
-def measure(task: Task, seeds: int, chain_seeds: int) -> dict[str, Result]:
-    """Runs whatever has no file yet."""
+def measure(task: Task, seeds: int, costly_seeds: int) -> dict[str, Result]:
+    """Runs whatever has no file yet. Fine-tuning and the full ensembles are the costly runs."""
     found: dict[str, Result] = defaultdict(Result)
     first = task.split(0).held_out[1]
     rivals = runs.rivals_of(task, lambda run: scores.held_out_nll(run.held_out, first))
-    for seed in range(seeds):
+    for seed in range(costly_seeds if task.fine_tunes else seeds):
         split = task.split(seed)
         for name, rival in rivals.items():
+            if name == "ensemble" and seed >= costly_seeds:
+                continue
             run = rival(seed)
             pools = (scores.calibrated(o, run.held_out, split.held_out[1]) for o in run[1:3])
             found[name].add(*pools, split.test[1], run.seconds)
         variants = ["dense", *["sparse"] * task.prunes]
-        for variant in variants + ["four chains"] * (seed < chain_seeds and not task.fine_tunes):
+        for variant in variants + ["four chains"] * (seed < costly_seeds and not task.fine_tunes):
             fit = ours.run(task, seed, variant)
             found[variant].add(fit.test, fit.strange, split.test[1], fit.seconds)
             if variant == "sparse" and fit.single:

@@ -91,8 +91,9 @@ def rivals_of(task: Task, held_out_nll: Callable[[Outputs], float]) -> dict[str,
     found = {
         "AdamW": tuned(adamw, rates),
         "Laplace": lambda seed: laplace(task, seed, *best(adamw, rates)),
-        "IVON": tuned(ivon, list(_IVON_SETTINGS)),
     }
+    if task.tries_ivon:
+        found["IVON"] = tuned(ivon, list(_IVON_SETTINGS))
     if task.prunes:
         for label, score in (("magnitude", "magnitude"), ("LAMP", "lamp")):
             found[label] = tuned(adamw, [(*rate, score) for rate in rates])

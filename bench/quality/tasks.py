@@ -36,6 +36,7 @@ class Task:
     set_aside: bool = False
     fine_tunes: bool = False  # too costly for several networks a seed
     prunes: bool = True
+    tries_ivon: bool = True  # on ResNet-18 it takes six times as long as AdamW
 
     @cached_property
     def data(self) -> Rows:
@@ -108,7 +109,7 @@ _ALL = [
     _aside("fashion-cnn", "images, dropout", _small_fashion, networks.image_cnn, 10_000, epochs=10),
     _aside("resnet", "images, a pretrained ResNet-18", partial(fashion, 32),
            partial(networks.ResNet18, 10), 640, epochs=4, batch_size=32, lr=3e-3, test_rows=600,
-           fine_tunes=True),
+           fine_tunes=True, tries_ivon=False),
 ]
 # fmt: on
 TASKS = {task.name: task for task in _ALL}
