@@ -66,6 +66,15 @@ def test_each_decay_acts_on_its_own_tensors_as_adamw_does(backend):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_layer_that_cannot_fill_its_share_leaves_the_rest_whole():
+    empty, full = torch.zeros(100, 100), randn(10, 10)
+    sampler = pruner([empty, full], 0.5, ramp=(0, 0), prior=sl.Flat())
+    empty.grad, full.grad = torch.zeros_like(empty), torch.ones_like(full)
+    sampler.step()
+    sampler.prune()
+    assert (kept(empty), kept(full)) == (0, 100)
+
+
 def test_the_default_prior_lets_a_layer_of_zeros_grow():
     weight, target = torch.zeros(40, 100), 0.3 * randn(40, 100)
     sampler = sl.StochasticNSHMC([weight], num_data=1000, seed=0)

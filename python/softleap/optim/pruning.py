@@ -107,7 +107,9 @@ def find_cutoffs(
             return row_sums(rules.COUNT_KEPT, rows, np.full((len(rows), 1), cutoff), backend)[:, 0]
 
         size = int(sizes[chosen].sum())
-        return _search(count, size, min(max(least, 0), size), max(most, 0), guess or _FIRST_GUESS)
+        # Layers that are mostly exact zeros can leave the others more places than they have.
+        least, most = (min(max(bound, 0), size) for bound in (least, most))
+        return _search(count, size, least, most, guess or _FIRST_GUESS)
 
     free, guess = list(range(len(layers))), max(last)
     while free:
