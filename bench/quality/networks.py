@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from bench.compress.resnet import Block
 from bench.quality.datasets import MINILM, VOCABULARY
 
 
@@ -74,20 +75,6 @@ class LoraMiniLM(nn.Module):
         return self.head((states * used[..., None]).sum(1) / used.sum(1, keepdim=True))
 
 
-class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-        self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
-        shortcut = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
-        self.downsample = nn.Sequential(*shortcut * (stride > 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
-
-
 class ResNet18(nn.Module):
     """timm's ImageNet weights under a fresh head. timm itself would need torchvision."""
 
@@ -98,7 +85,7 @@ class ResNet18(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(_Residual(inputs, outputs), _Residual(outputs, outputs))
+            nn.Sequential(Block(inputs, outputs), Block(outputs, outputs))
             for inputs, outputs in pairwise((64, 64, 128, 256, 512))
         )
         weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))

@@ -65,7 +65,7 @@ def log_ratio(task: Task, own: Result, other: Result) -> tuple[float, float]:
     pairs = list(zip(own.nlls, other.nlls, strict=False))
     a, b = (torch.cat(side) for side in zip(*pairs, strict=True))
     by_seed = torch.stack([(x - y).mean() for x, y in pairs])
-    error = max(float(d.std().nan_to_num()) / math.sqrt(len(d)) for d in (a - b, by_seed))
+    error = max(float(d.std()) / math.sqrt(len(d)) for d in (a - b, by_seed) if len(d) > 1)
     if task.is_regression:
         return float((a - b).mean()), error
     return math.log(a.mean() / b.mean()), error / float(b.mean())
