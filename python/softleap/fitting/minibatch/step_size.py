@@ -21,6 +21,7 @@ from softleap.model import models
 _RUNG, _MOST_RUNGS, _LOOK_AHEAD = 3.0, 12, 3
 _CLEAR_GAIN = 0.005  # in nats for one row
 _TRIAL_STEPS, _MOST_JUDGED = (6, 64), 1024
+_RECOVERY_STEPS = 32  # in fewer, a pruned network is at chance under every rate
 _DRIFT = 0.15  # how far a given temperature may move a trained weight, over its size
 
 
@@ -59,10 +60,11 @@ def _judged_rows(plan: Plan) -> int:
 
 
 def _trial(problem: Problem, plan: Plan, options: Options, referee: Referee) -> float:
-    """The loss after a miniature of the run, with no noise. Fresh weights are not pruned in it:
-    only the longest steps could recover in time."""
+    """The loss after a miniature of the run, with no noise. It prunes only weights that are
+    trained, and only if it is long enough for them to recover."""
     steps = _trial_steps(plan)
-    sparsity = plan.sparsity if plan.trained_lrs or plan.sparsity is None else 0.0
+    prunes = plan.trained_lrs and steps >= _RECOVERY_STEPS
+    sparsity = plan.sparsity if prunes or plan.sparsity is None else 0.0
     short = replace(plan, epochs=1, steps=steps, warmup=steps, draws=1, sparsity=sparsity)
     short = replace(short, temperature=0.0, first_dial=1.0)
     moving = [t for t in moving_tensors(problem).values() if t.layout == torch.strided]
