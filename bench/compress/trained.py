@@ -29,20 +29,20 @@ def _kept(name: str, make: Callable[[], nn.Module]) -> nn.Module:
     return torch.load(path, weights_only=False)
 
 
-def posterior(network: str, zeros: float) -> sl.Posterior:
-    path = RESULTS / f"{network}-{zeros}-posterior"
+def posterior(network: str, zeros: float, budget: str = "weights") -> sl.Posterior:
+    path = RESULTS / f"{network}-{zeros}-{budget}-posterior"
     torch.manual_seed(0)
     model = NETWORKS[network](dropout=0.0)
     if not path.exists():
         RESULTS.mkdir(exist_ok=True)
         options = {"epochs": EPOCHS, "sparsity": zeros, "draws": 8, "seed": 0, "progress": False}
         with torch.enable_grad():
-            sl.fit(model, splits().train, "categorical", **options).save(path)
+            sl.fit(model, splits().train, "categorical", budget=budget, **options).save(path)
     return sl.load(path, model)
 
 
-def fitted(network: str, zeros: float) -> nn.Module:
-    return posterior(network, zeros).sparse_model().eval()
+def fitted(network: str, zeros: float, budget: str = "weights") -> nn.Module:
+    return posterior(network, zeros, budget).sparse_model().eval()
 
 
 def _cnn_1(width: float) -> nn.Module:

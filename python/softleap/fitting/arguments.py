@@ -70,6 +70,13 @@ def pretrained(value: Any) -> bool | list[str] | None:
     return sorted(names)
 
 
+def check_budget(budget: object, sparsity: object) -> None:
+    if budget not in ("weights", "multiply-adds"):
+        raise ValueError(f'budget must be "weights" or "multiply-adds", not {budget!r}')
+    if budget != "weights" and sparsity is None:
+        raise ValueError("budget= says what sparsity= is a share of, so it needs that")
+
+
 def check_selection(select: object, groups: object, sparsity: object) -> None:
     if select not in (None, "inputs"):
         raise ValueError(f'select must be "inputs" or None, not {select!r}')

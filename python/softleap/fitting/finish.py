@@ -61,9 +61,9 @@ def _pruned(
 ) -> DrawStore:
     """Each chain's masked mean, or its best draw if the mean fits worse than draws do."""
     store, chains = ensemble.store, len(nlls)
-    sampled = list(problem.slots)
+    sampled, costs = list(problem.slots), {s.name: s.cost for s in problem.model.sampled}
     means = [
-        estimates.masked_mean(store, sampled, chain, sparsity, problem.rescaling)
+        estimates.masked_mean(store, sampled, chain, sparsity, costs, problem.rescaling)
         for chain in range(chains)
     ]
     masked = _one_per_chain(store, means)
@@ -89,7 +89,7 @@ def _pruned(
                 draw = scored(chain, place)
                 thresholded = {name: draw[name] for name in sampled if store.slots[name].sparse}
                 if nlls[chain, place] < masked_nlls[chain] and estimates.is_usable(
-                    thresholded, sparsity
+                    thresholded, sparsity, costs
                 ):
                     return draw
         return masked.draw(chain, 0)
@@ -251,6 +251,7 @@ def finish(problem: Problem, report: Report, history: History) -> Contents:
         # TorchScript hides its operations, so that nothing seems to be read.
         unread=unread if any(id(weight) in used for weight in model.weights) else [],
         features=problem.rescaling.gates.features if problem.rescaling.gates else None,
+        counts_work=any(s.cost != 1 for s in model.sampled),
         ending=history.ending,
         leave_one_out=left_out,
         held_out=0 if problem.held_out is None else problem.held_out.size,

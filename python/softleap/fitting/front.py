@@ -98,6 +98,7 @@ def fit(
     target_accept: float | None = None,
     pretrained: Pretrained = None,
     keep_zeros: bool = False,
+    budget: str = "weights",
     select: str | None = None,
     groups: Groups = None,
 ) -> Posterior:
@@ -130,6 +131,8 @@ def fit(
         patience: Stop when that many held-out scores in a row have not improved on the best.
         class_weight: "balanced", a dict from label to weight, or a weight for each class.
         sample_weight: A weight for each example. A weight of 2 counts as two such examples.
+        budget: What ``sparsity`` is a share of: "weights", or "multiply-adds" for the fastest
+            network rather than the smallest.
         select: "inputs" gives each input feature a spike-and-slab gate: see ``features()``.
         groups: Under ``select``, the columns that share a gate: a dict from a feature's name to
             its columns, or the feature's name for each column.
@@ -148,6 +151,7 @@ def fit(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of one argument, not {callback!r}")
     arguments.check_validation(validation, patience)
+    arguments.check_budget(budget, sparsity)
     arguments.check_selection(select, groups, sparsity)
     if select and temperature is None:
         temperature = 1.0  # or inclusion would be no probability
@@ -195,6 +199,7 @@ def fit(
                 sample_weight=sample_weight,
                 target=target,
                 output=output,
+                budget=budget,
                 select=select,
                 groups=groups,
                 batch_size=options.batch_size,

@@ -51,7 +51,8 @@ def data_digest(data: Data | None) -> str | None:
 def model_digest(problem: Problem) -> str:
     model, noise = problem.model, problem.noise
     shapes = [
-        (s.name, tuple(s.value.shape), problem.user_priors.get(s.name)) for s in model.sampled
+        (s.name, tuple(s.value.shape), s.cost, problem.user_priors.get(s.name))
+        for s in model.sampled
     ]
     sigma = None if noise.is_inferred or noise.scale is None else noise.start * noise.scale
     description = (

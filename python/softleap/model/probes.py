@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from softleap.model.calls import Call
 from softleap.model.models import restoring
 
 PROBE_ROWS = 13  # a prime, so that it is not mistaken for another dimension
+_PRODUCTS = (nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 @dataclass
@@ -70,6 +72,26 @@ def row_cost(model: nn.Module, call: Call, inputs: Inputs) -> float:
     )
     counted: float = counter.get_total_flops() / 2 / len(inputs[0])
     return max(counted, recurrent * steps, sum(x[0].numel() for x in inputs))
+
+
+class _Uses(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _PRODUCTS and len(args) > 1:
+            self.counts[id(args[1])] += result.numel() // len(args[1])
+        return result
+
+
+def multiply_adds(module: nn.Module, call: Call, inputs: Inputs) -> Counter[int]:
+    """By the id of each linear or convolutional weight: how often a row uses each of its values."""
+    with torch.no_grad(), _Uses() as uses:  # type: ignore[no-untyped-call]
+        call(module, inputs)
+    return Counter({key: count // len(inputs[0]) for key, count in uses.counts.items()})
 
 
 def perturb(parameters: Iterable[Tensor], spread: float) -> None:

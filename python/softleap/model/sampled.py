@@ -31,6 +31,7 @@ class Sampled:
     value: nn.Parameter
     prior: Prior
     hyper_scale: float
+    cost: int = 1  # of each weight, in the budget that sparsity leaves
     rarity: float = 1.0  # an inferred inclusion has the prior Beta(1, rarity)
 
     @property

@@ -84,34 +84,43 @@ def _search(
 
 
 def find_cutoffs(
-    layers: Sequence[Layer], sparsity: float, last: Sequence[float], slack: float, backend: str
+    layers: Sequence[Layer],
+    sparsity: float,
+    last: Sequence[float],
+    slack: float,
+    backend: str,
+    costs: Sequence[float] | None = None,
 ) -> list[float]:
     """One cutoff for all layers, but a lower one for any that it would starve.
 
     At least ``sparsity`` of the weights are cut, if that leaves one in each layer. ``slack`` is
-    the share by which the search may overshoot, in return for fewer passes.
+    the share by which the search may overshoot, in return for fewer passes. A weight with a
+    cost of 9 counts as nine, and needs nine times the score.
     """
-    sizes = np.array([real_size(layer.weight) for layer in layers])
+    prices = np.ones(len(layers)) if costs is None else np.array(costs, dtype=np.float64)
+    sizes = np.array([real_size(layer.weight) for layer in layers]) * prices
     total = int(sizes.sum())
     budget = float(weights_kept(total, sparsity))
     cutoffs = np.zeros(len(layers))
     if budget == total:
         return [0.0] * len(layers)
-    reserved = 1 + np.floor(_RESERVED_SHARE * max(budget - len(layers), 0) * sizes / total)
+    spare = _RESERVED_SHARE * max(budget - prices.sum(), 0)
+    reserved = prices * (1 + np.floor(spare * (sizes / prices) / total))
     margin = slack * min(budget, total - budget)
 
     def search(chosen: list[int], least: float, most: float, guess: float) -> tuple[Trial, Trial]:
         rows = [(layers[i].latent, layers[i].grad_rms) for i in chosen]
 
         def count(cutoff: float) -> Array:
-            return row_sums(rules.COUNT_KEPT, rows, np.full((len(rows), 1), cutoff), backend)[:, 0]
+            own = prices[chosen]
+            return row_sums(rules.COUNT_KEPT, rows, cutoff * own[:, None], backend)[:, 0] * own
 
         size = int(sizes[chosen].sum())
         # Layers that are mostly exact zeros can leave the others more places than they have.
         least, most = (min(max(bound, 0), size) for bound in (least, most))
         return _search(count, size, least, most, guess or _FIRST_GUESS)
 
-    free, guess = list(range(len(layers))), max(last)
+    free, guess = list(range(len(layers))), float(max(last / prices))
     while free:
         _, (guess, counts) = search(free, budget - margin, budget, guess)
         cutoffs[free] = guess
@@ -119,11 +128,13 @@ def find_cutoffs(
         if not starved:
             break
         for i in starved:
-            own, _ = search([i], reserved[i], reserved[i] * (1 + slack), last[i] or guess)
+            own, _ = search(
+                [i], reserved[i], reserved[i] * (1 + slack), last[i] / prices[i] or guess
+            )
             cutoffs[i] = own.cutoff
             budget -= own.counts[0]
             free.remove(i)
-    return [float(cutoff) for cutoff in cutoffs]
+    return [float(cutoff) for cutoff in cutoffs * prices]
 
 
 def move_cutoffs(

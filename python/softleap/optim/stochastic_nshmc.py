@@ -55,6 +55,7 @@ class StochasticNSHMC(KernelOptimizer):
         prune_decay: under ``sparsity``, a weight decay on the latents, decoupled as in AdamW.
         weight_decay: the same for the tensors that are not pruned. It is no part of ``prior``, so
             a chain with it samples no stated posterior.
+        cost: what each weight of a group takes of the budget that ``sparsity`` leaves.
         max_heat: the most that gradient noise may add to any weight's temperature; a weight
             that it would heat more takes shorter steps. None is no limit.
         hyper_scale: the typical size of an inferred scale. None is ``1 / sqrt(fan-in)``.
@@ -79,6 +80,7 @@ class StochasticNSHMC(KernelOptimizer):
         regrowth: float = REGROWTH,
         prune_decay: float = PRUNE_DECAY,
         weight_decay: float = 0.0,
+        cost: float = 1.0,
         max_heat: float | None = None,
         hyper_scale: float | None = None,
         process_group: Ranks = None,
@@ -97,6 +99,7 @@ class StochasticNSHMC(KernelOptimizer):
             "regrowth": regrowth,
             "prune_decay": prune_decay,
             "weight_decay": weight_decay,
+            "cost": cost,
             "max_heat": max_heat,
             "hyper_scale": hyper_scale,
             "backend": backend,
@@ -116,7 +119,7 @@ class StochasticNSHMC(KernelOptimizer):
             raise TypeError("StochasticNSHMC needs num_data, the number of training examples")
         check_rates(group, "lr", "temperature", "regrowth", "prune_decay", "weight_decay")
         check_betas(group)
-        for name in ("num_data", "max_heat", "hyper_scale"):
+        for name in ("num_data", "cost", "max_heat", "hyper_scale"):
             if group[name] is not None and not 0 < group[name] < math.inf:
                 raise ValueError(f"{name} must be positive, not {group[name]}")
         if group["sparsity"] is not None and not 0 <= group["sparsity"] < 1:
@@ -129,7 +132,7 @@ class StochasticNSHMC(KernelOptimizer):
             group["ramp"] = tuple(map(int, ramp))
         # NumPy's numbers would not load with weights_only=True.
         group["warmup"] = int(group["warmup"])
-        for name in ("num_data", "temperature", "sparsity", "max_heat", "hyper_scale"):
+        for name in ("num_data", "temperature", "sparsity", "cost", "max_heat", "hyper_scale"):
             group[name] = None if group[name] is None else float(group[name])
         fixed_of(group)
         if "params" not in group:
@@ -216,7 +219,8 @@ class StochasticNSHMC(KernelOptimizer):
             last = [member.group["cutoffs"][member.place] for member in pool]
             if not slack:  # the user may have changed the weights since the last step
                 pruning.move_cutoffs(layers, last, last, self.backend)
-            cutoffs = pruning.find_cutoffs(layers, sparsity, last, slack, self.backend)
+            costs = [member.group["cost"] for member in pool]
+            cutoffs = pruning.find_cutoffs(layers, sparsity, last, slack, self.backend, costs)
             if cutoffs != last:
                 pruning.move_cutoffs(layers, cutoffs, last, self.backend)
                 group_priors.record("cutoffs", pool, cutoffs)

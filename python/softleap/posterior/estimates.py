@@ -28,10 +28,12 @@ def inclusion(store: DrawStore, name: str, chain: int) -> Tensor:
     return count / store.counts[chain]
 
 
-def is_usable(weights: Mapping[str, Tensor], sparsity: float | None) -> bool:
+def is_usable(
+    weights: Mapping[str, Tensor], sparsity: float | None, costs: Mapping[str, int]
+) -> bool:
     """Whether these thresholded tensors meet the sparsity and none of them is empty."""
-    counts = [int(weight.count_nonzero()) for weight in weights.values()]
-    total = sum(weight.numel() for weight in weights.values())
+    counts = [int(weight.count_nonzero()) * costs[name] for name, weight in weights.items()]
+    total = sum(weight.numel() * costs[name] for name, weight in weights.items())
     return min(counts) > 0 and sum(counts) <= weights_kept(total, sparsity or 0.0)
 
 
@@ -40,6 +42,7 @@ def masked_mean(
     wanted: Sequence[str],
     chain: int,
     sparsity: float | None,
+    costs: Mapping[str, int],
     rescaling: Rescaling,
 ) -> dict[str, Tensor]:
     """The chain's mean, with its rarely included weights set to zero.
@@ -63,7 +66,14 @@ def masked_mean(
         keep = every > 0.5
     else:
         keep = torch.zeros_like(every, dtype=torch.bool)
-        count = max(weights_kept(len(every), sparsity), len(names))
+        count = weights_kept(len(every), sparsity)
+        if any(costs[name] != 1 for name in names):
+            each = torch.cat(
+                [torch.full(s.shape, costs[n]) for n, s in zip(names, scores, strict=True)]
+            )
+            spent = each[every.argsort(descending=True)].cumsum(0)
+            count = int((spent <= weights_kept(int(spent[-1]), sparsity)).sum())
+        count = max(count, len(names))
         keep[every.topk(count, sorted=False).indices] = True
     for name, mask in zip(names, keep.split([len(score) for score in scores]), strict=True):
         means[name] = means[name].where(mask.view_as(means[name]), 0)

@@ -179,6 +179,7 @@ class Posterior:
             likelihood=self._contents.likelihood.name,
             temperature=record.temperature,
             sparsity=record.sparsity,
+            budget="multiply-adds" if record.counts_work else "weights",
             examples=record.examples,
             chains=len(store.counts),
             draws=store.capacity,

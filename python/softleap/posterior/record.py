@@ -43,6 +43,7 @@ class Record:
     is_random: bool = False  # even in evaluation mode
     unread: list[str] = field(default_factory=list)  # frozen tensors that the model never used
     features: list[str] | None = None  # of each column, if the inputs had gates
+    counts_work: bool = False  # its sparsity is a share of the multiply-adds
     ending: str | None = None  # how far a fit that ended early had come
     leave_one_out: dict[str, float] = field(default_factory=dict)  # if the chains may disagree
     held_out: int = 0

@@ -209,8 +209,8 @@ class DrawStore:
             present = int(np.count_nonzero(column.values))
         return 1 - present / (sum(self.counts) * self.slots[name].size)
 
-    def zero_share_of_sparse_slots(self) -> float:
-        sizes = {name: slot.size for name, slot in self.slots.items() if slot.sparse}
+    def zero_share_of_sparse_slots(self, costs: Mapping[str, int]) -> float:
+        sizes = {name: slot.size * costs[name] for name, slot in self.slots.items() if slot.sparse}
         return sum(self.zero_share(name) * size for name, size in sizes.items()) / sum(
             sizes.values()
         )

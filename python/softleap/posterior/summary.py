@@ -22,6 +22,7 @@ class Summary:
     likelihood: str
     temperature: float
     sparsity: float | None
+    budget: str
     examples: int
     chains: int
     draws: int
@@ -74,7 +75,7 @@ class Summary:
         if self.curve:
             facts["its curve"] = _describe_curve(self.curve["step"], self.curve["nll"])
         if self.sparsity is not None:
-            facts["sparsity"] = f"{self.sparsity:g} of the weights are zero"
+            facts["sparsity"] = f"{self.sparsity:g} of the {self.budget} are zero"
         if self.noise is not None:
             facts["noise"] = ", ".join(f"{sigma:.4g}" for sigma in self.noise)
         if self.acceptance is not None:

@@ -145,6 +145,7 @@ class Chain:
         return {
             "params": [(sampled.name, sampled.value)],
             "prior": sampled.prior,
+            "cost": sampled.cost,
             "sparsity": self.plan.sparsity if isinstance(sampled.prior, SpikeSlab) else None,
             "hyper_scale": sampled.hyper_scale,
             **(self.dial.options_of(sampled) if self.plan.is_tuned else {}),
