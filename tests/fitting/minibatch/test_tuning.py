@@ -45,6 +45,14 @@ def test_the_step_size_follows_the_networks_sensitivity():
         parameter.data /= 100
     usual, posterior = (fit(m, digits().train, epochs=10) for m in (mlp(64, 10), sensitive))
     assert posterior.summary().settings["lr"] < usual.summary().settings["lr"] / 3
+    assert posterior.evaluate(digits().test)["accuracy"] > 0.9
+
+
+def test_small_weights_that_must_grow_get_long_steps():
+    model = mlp(64, 10)
+    for parameter in model.parameters():
+        parameter.data /= 100
+    assert fit(model, digits().train, epochs=10).evaluate(digits().test)["accuracy"] > 0.9
 
 
 def test_the_users_values_are_obeyed():

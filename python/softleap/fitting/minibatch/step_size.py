@@ -103,6 +103,13 @@ def _within_drift(problem: Problem, plan: Plan) -> Plan:
     return replace(plan, trained_lrs=lrs)
 
 
+def _relative_size(problem: Problem) -> float:
+    """Of the largest matrix's values, over the size that keeps a layer's output near 1."""
+    matrices = (s for s in problem.model.sampled if s.value.ndim > 1)
+    sizes = (float(s.value.detach().square().mean().sqrt()) / s.hyper_scale for s in matrices)
+    return max(sizes, default=0.0) or 1.0
+
+
 def with_step_size(problem: Problem, plan: Plan, options: Options) -> Plan:
     if options.lr is not None or not (plan.is_tuned or plan.trained_lrs):
         return plan
@@ -110,9 +117,16 @@ def with_step_size(problem: Problem, plan: Plan, options: Options) -> Plan:
     first = plan.lr * (SETTINGS.trained_share if plan.trained_lrs else 1)
     most = SETTINGS.first_lr if plan.trained_lrs and not plan.sparsity else SETTINGS.most_lr
     untouched = referee.judge(_judged_rows(plan), 0, np.ones(len(plan.first_sigma))).loss
-    lr = _climb(
-        lambda lr: _trial(problem, _with_lr(plan, lr), options, referee), first, most, untouched
-    )
+
+    def loss(lr: float) -> float:
+        return _trial(problem, _with_lr(plan, lr), options, referee)
+
+    # Small weights may be waiting to grow. But if steps of their own size already help, they are
+    # the size that the model needs, and steps that dwarf them would win a trial and wreck a run.
+    size = 1.0 if plan.trained_lrs else _relative_size(problem)
+    if size < _RUNG**-2 and loss(most * size) < untouched - 10 * _CLEAR_GAIN:
+        first, most = first * size, most * size
+    lr = _climb(loss, first, most, untouched)
     if not plan.trained_lrs:
         return _with_lr(plan, min(SETTINGS.long_run_gain * lr, SETTINGS.most_lr))
     # What a trial does not show is the drift of a long run. Pruning needs some, to recover.
