@@ -70,6 +70,7 @@ $(VENV)/.tools: requirements-dev.txt
 	@# A lasting build environment makes rebuilds incremental. Only pythran's headers are used.
 	$(PIP) install -q scikit-build-core pybind11 cmake ninja
 	$(PIP) install -q --no-deps --upgrade --target $(VENV)/headers $$(grep -o 'pythran==[0-9.]*' pyproject.toml)
+	rm -r $(VENV)/headers/*.dist-info  # or pip reports its missing dependencies
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)

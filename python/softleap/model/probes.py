@@ -89,7 +89,7 @@ class _Uses(TorchFunctionMode):
 
 def multiply_adds(module: nn.Module, call: Call, inputs: Inputs) -> Counter[int]:
     """By the id of each linear or convolutional weight: how often a row uses each of its values."""
-    with torch.no_grad(), _Uses() as uses:  # type: ignore[no-untyped-call]
+    with torch.no_grad(), _Uses() as uses:
         call(module, inputs)
     return Counter({key: count // len(inputs[0]) for key, count in uses.counts.items()})
 
