@@ -13,15 +13,20 @@ from bench.compress.timing import Contest
 from bench.sparsity.runs import predict, score
 
 BATCHES = (1, 64)
-SOFTLEAP, NARROW, CHANNELS = (
-    "softleap: fit, then compress",
+WORK, WEIGHTS, NARROW, CHANNELS = (
+    "softleap, by multiply-adds",
+    "softleap, by weights",
     "narrower dense network, ONNX Runtime",
     "Torch-Pruning, ONNX Runtime",
 )
 # For each series, its colour and how to make each of its points.
 SERIES = {
-    SOFTLEAP: (
+    WORK: (
         "#0072b2",
+        {f"{z:.0%}": partial(trained.fitted, "cnn_1", z, "multiply-adds") for z in (0.9, 0.96)},
+    ),
+    WEIGHTS: (
+        "#56b4e9",
         {f"{z:.0%}": partial(trained.fitted, "cnn_1", z) for z in (0.9, 0.98)},
     ),
     NARROW: (
@@ -55,7 +60,7 @@ def contests() -> Iterator[Contest]:
 
 def table(results: list[dict[str, Any]]) -> str:
     lines = [
-        "| Method | Zeros or width | Accuracy % | Batch 1, us | Batch 64, us |",
+        "| Method | Sparsity or width | Accuracy % | Batch 1, us | Batch 64, us |",
         "|---" * 5 + "|",
     ]
     for r in results:
@@ -77,9 +82,7 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
             for r, point in zip(own, points, strict=True):
                 if series.startswith("softleap"):
                     place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
-                    axes.annotate(
-                        f"{r['label']} zeros", point, color=colour, fontsize="small", **place
-                    )
+                    axes.annotate(r["label"], point, color=colour, fontsize="small", **place)
         axes.set(xscale="log", xlabel="microseconds a call, one thread", title=f"Batch {batch}")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
