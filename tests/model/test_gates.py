@@ -68,7 +68,7 @@ def test_inclusion_is_the_posterior_probability():
     slab = (
         rng.laplace(size=(count, 2)) * rng.normal(size=(count, 2)) / rng.gamma(2, size=(count, 1))
     )
-    is_open = rng.random((count, 2)) < rng.beta(1, 2, (count, 1))
+    is_open = rng.random((count, 2)) < rng.beta(1, 2**0.5, (count, 1))
     mass = np.exp(-np.square((slab * is_open) @ x.T - y).sum(1) / (2 * 0.8**2))
     used = (post.draws["weight"][:, :, 0] != 0).double().numpy()
     assert_means_agree(used, mass @ is_open / mass.sum())

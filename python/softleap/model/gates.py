@@ -92,8 +92,10 @@ def add_gates(model: Model, features: Features | None, groups: Groups) -> Gates:
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     places = torch.tensor([numbers[name] for name in names])
     # A faint gate costs the fit little. Under a flat prior on the inclusion rate, a few strong
-    # features would therefore carry all the others in with them.
-    gate = Sampled(GATE, _put_in_front(model, places), _GATE_PRIOR, 1.0, rarity=len(numbers))
+    # features would therefore carry all the others in with them. A prior that expects only one
+    # feature errs the other way. This one expects about the root of their number.
+    rarity = len(numbers) ** 0.5
+    gate = Sampled(GATE, _put_in_front(model, places), _GATE_PRIOR, 1.0, rarity=rarity)
     model.sampled = [
         replace(s, prior=_READER_PRIOR)
         if s.name in features.readers and s.prior == Laplace()
