@@ -108,3 +108,9 @@ def test_it_selects_features_for_a_pipeline():
         x, x[:, 2] - x[:, 5] + 0.1 * SIZE[:100]
     )
     assert pipeline[0].get_support(indices=True).tolist() == [2, 5]
+
+
+def test_a_rows_prediction_does_not_depend_on_its_place(linear):
+    together = linear.predict(FRAME[:37])
+    alone = [linear.predict(FRAME[row : row + 1])[0] for row in range(37)]
+    np.testing.assert_allclose(together, alone, rtol=1e-12)

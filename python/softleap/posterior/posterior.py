@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -18,10 +19,11 @@ from softleap.data.sources import Source
 from softleap.model import models
 from softleap.model.likelihoods.base import Evaluation
 from softleap.posterior import diagnostics, estimates, exchange, metrics, plots, prediction, storage
+from softleap.posterior.ensemble import Ensemble
 from softleap.posterior.features import FeatureTable, feature_table
 from softleap.posterior.pooled import Pooled
 from softleap.posterior.record import describe_draws
-from softleap.posterior.store import NOISE
+from softleap.posterior.store import NOISE, DrawStore
 from softleap.posterior.summary import Summary
 
 if TYPE_CHECKING:
@@ -87,6 +89,13 @@ class Posterior:
     def classes(self) -> list[Any] | None:
         """A classifier's label for each class, in the order of its probabilities."""
         return self._contents.likelihood.labels
+
+    def _widened(self) -> Posterior:
+        """The same draws, to predict in float64."""
+        store = DrawStore.from_state(self._store.slots, self._store.state_dict(), torch.float64)
+        model = copy.deepcopy(self._ensemble.model).double()
+        ensemble = Ensemble(model, store, self._ensemble.interface)
+        return Posterior(replace(self._contents, ensemble=ensemble))
 
     def _open(self, data: Any) -> Source:
         return open_source(data, keep=False, schema=self._ensemble.interface.schema)

@@ -125,7 +125,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _predict(self, x: Any) -> sl.Prediction:
         encoded = self.encode(x)
-        return self.posterior_.predict(encoded)
+        # In float32 a row's last bit depends on its place, and scikit-learn allows less than that.
+        return self.posterior_._widened().predict(encoded)
 
     def features(self, level: float = 0.9) -> pd.DataFrame:
         """Each feature's inclusion, and for a linear model its coefficients with intervals."""
@@ -205,9 +206,9 @@ class SoftleapClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: Any) -> Array:
-        mean: Array = self._predict(X).mean.double().numpy()
+        mean: Array = self._predict(X).mean.numpy()
         mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
-        return np.asarray(mean / mean.sum(1, keepdims=True), np.float32)
+        return mean
 
     def predict(self, X: Any) -> Any:
         places = self.predict_proba(X).argmax(1)
