@@ -38,3 +38,13 @@ def test_fits_in_threads_reproduce_and_leave_the_main_threads_generators_alone()
     torch.testing.assert_close([future.result() for future in futures], alone, rtol=0, atol=0)
     reseed()
     assert len(during) > 5 and during == [stream() for _ in during]
+
+
+@pytest.mark.filterwarnings("ignore::softleap.SamplingWarning")
+def test_a_fit_of_tensors_in_a_thread_never_borrows_pythons_generator(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(random, "seed", seeds.append)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(sl.fit, model, (X, X[:, 0]), "gaussian", epochs=2, progress=False).result()
+    assert seeds == []

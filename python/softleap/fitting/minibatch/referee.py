@@ -35,7 +35,8 @@ class Referee:
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self._problem, held = problem, problem.held_out
-        with seeded(seed, problem.model.device, reads_data=True):  # it may be augmented
+        is_augmented = held is not None and held.source.random
+        with seeded(seed, problem.model.device, reads_data=is_augmented):
             self._data = problem.sample if held is None else held.over(held.source.small_sample())
         likelihood = problem.likelihood
         self._tempered = []
