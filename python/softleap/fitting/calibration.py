@@ -11,7 +11,7 @@ from torch import Tensor
 
 from softleap.fitting.factor import WIDE, best_factor, best_pair, doubted
 from softleap.fitting.problem import Problem
-from softleap.fitting.scoring import set_noise
+from softleap.fitting.scoring import set_noise, sigma_of
 from softleap.model.likelihoods.base import Likelihood, shaped, weighed
 from softleap.model.likelihoods.classes import Classifier
 from softleap.model.likelihoods.custom import Custom
@@ -122,9 +122,7 @@ def _held_out_noise(problem: Problem, ensemble: Ensemble) -> Tensor:
         errors = (mean - shaped(y, mean.shape[1:])).square()
         squares += weighed(errors, weight).reshape(-1, columns).sum(0).cpu()
         count += float(weighed(torch.ones_like(errors), weight).sum()) / columns
-    assert problem.noise.scale is not None
-    floor = torch.from_numpy(2 * problem.noise.prior[1] * problem.noise.scale**2)
-    sigma, nlls = ((floor + squares) / count).sqrt(), torch.zeros(len(WIDE))
+    sigma, nlls = sigma_of(problem, squares, count), torch.zeros(len(WIDE))
     for groups, y, weight in _held_out(problem, ensemble):
         output = torch.cat([group.output for group in groups])
         choices = (Group([output], (factor * sigma).to(output)) for factor in WIDE)

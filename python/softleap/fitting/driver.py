@@ -150,7 +150,7 @@ class Driver:
         def finished(network: DrawStore | None, ending: str | None) -> Contents:
             used = report
             if network is not None:
-                costs = {s.name: s.cost for s in self._problem.model.sampled}
+                costs = self._problem.model.costs
                 sparsity = report.sparsity and network.zero_share_of_sparse_slots(costs)
                 traces = {name: t[: len(network.counts)] for name, t in report.traces.items()}
                 used = replace(report, draws=network, sparsity=sparsity, traces=traces)

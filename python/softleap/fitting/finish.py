@@ -61,7 +61,7 @@ def _pruned(
 ) -> DrawStore:
     """Each chain's masked mean, or its best draw if the mean fits worse than draws do."""
     store, chains = ensemble.store, len(nlls)
-    sampled, costs = list(problem.slots), {s.name: s.cost for s in problem.model.sampled}
+    sampled, costs = list(problem.slots), problem.model.costs
     means = [
         estimates.masked_mean(store, sampled, chain, sparsity, costs, problem.rescaling)
         for chain in range(chains)

@@ -71,6 +71,10 @@ def fixed_digest(problem: Problem) -> str:
     return files.checksum(p.to_dense() for p in frozen if id(p) in used or not is_visible)
 
 
+def _dense_buffers(problem: Problem) -> list[Tensor]:
+    return [b for b in problem.model.module.buffers() if b.layout == torch.strided]
+
+
 def _made_up(batch: Batch) -> Batch:
     inputs = (torch.randn_like(x) if x.is_floating_point() else 0 * x for x in batch.inputs)
     return batch._replace(inputs=tuple(inputs))
@@ -81,7 +85,7 @@ def behaviour(problem: Problem, networks: DrawStore) -> list[list[float]]:
     as in the fit. They tell apart models and losses that differ only in what they compute."""
     model, draw = problem.model, networks.draw(0, networks.capacity - 1)
     weights = problem.rescaling.to_internal({name: draw[name] for name in problem.user_priors})
-    buffers = [b for b in model.module.buffers() if b.layout == torch.strided]
+    buffers = _dense_buffers(problem)
     with models.restoring([*model.weights, *buffers]), seeded(0, model.device, reads_data=True):
         models.assign(model.module, weights)
         batch = problem.sample.first(min(_ROWS, model.chunk_rows))
@@ -113,7 +117,7 @@ def start_of(problem: Problem) -> dict[str, Tensor]:
     """A few of each tensor's starting values, and whether the model already fitted its data."""
     model = problem.model
     batch = problem.sample.first(min(_ROWS, model.chunk_rows))
-    buffers = [b for b in model.module.buffers() if b.layout == torch.strided]
+    buffers = _dense_buffers(problem)
     with models.restoring(buffers) as saved:
         output = model(batch.inputs)
         constant = {id(b) for b, was in zip(buffers, saved, strict=True) if torch.equal(b, was)}

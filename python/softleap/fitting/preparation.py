@@ -37,7 +37,7 @@ from softleap.model.likelihoods.choice import choose_likelihood, choose_output
 from softleap.model.likelihoods.custom import Loss
 from softleap.model.likelihoods.gaussian import Gaussian
 from softleap.model.network import Model
-from softleap.model.probes import PROBE_ROWS, multiply_adds
+from softleap.model.probes import PROBE_ROWS
 from softleap.model.rescaling import choose_rescaling, set_start
 from softleap.model.sampled import PriorChoice, choose_priors, trainable
 
@@ -161,8 +161,8 @@ def prepare(
     call, probe, chosen = _fit_together(module, whole, sample, likelihood, target, output)
     network = Model(module, call, choose_priors(module, prior, sparsity), probe)
     if budget == "multiply-adds":
-        uses = multiply_adds(module, call, probe)
-        network.sampled = [replace(s, cost=max(uses[id(s.value)], 1)) for s in network.sampled]
+        uses = {key: count // len(probe[0]) for key, count in network.footprint.uses.items()}
+        network.sampled = [replace(s, cost=uses.get(id(s.value)) or 1) for s in network.sampled]
     user_priors = {s.name: s.prior for s in network.sampled}
     targets = checked_targets(whole, call, network.chunk_rows)
     chosen = chosen.informed(targets)

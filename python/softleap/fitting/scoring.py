@@ -77,9 +77,14 @@ def refit_noise(problem: Problem, ensemble: Ensemble) -> None:
             weighed(errors, weight).transpose(0, 1).reshape(ensemble.size, -1, columns).sum(1)
         )
         count += y[0].numel() / columns * (len(y) if weight is None else float(weight.sum()))
-    floor = torch.from_numpy(2 * problem.noise.prior[1] * problem.noise.scale**2)  # type: ignore[operator]
-    sigmas = ((floor + squares) / count).sqrt().reshape(len(store.counts), -1, columns)
-    set_noise(store, sigmas)
+    set_noise(store, sigma_of(problem, squares, count).reshape(len(store.counts), -1, columns))
+
+
+def sigma_of(problem: Problem, squares: Tensor, count: float) -> Tensor:
+    """From each column's summed squared errors, in the user's units. The prior keeps it above 0."""
+    assert problem.noise.scale is not None
+    floor = torch.from_numpy(2 * problem.noise.prior[1] * problem.noise.scale**2)
+    return ((floor + squares) / count).sqrt()
 
 
 def set_noise(store: DrawStore, sigmas: Tensor) -> None:

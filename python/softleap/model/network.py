@@ -58,6 +58,10 @@ class Model:
         return [sampled.value for sampled in self.sampled]
 
     @property
+    def costs(self) -> dict[str, int]:
+        return {s.name: s.cost for s in self.sampled}
+
+    @property
     def sparse_sizes(self) -> list[int]:
         """The sizes of the tensors that can hold exact zeros."""
         return [s.value.numel() for s in self.sampled if isinstance(s.prior, SpikeSlab)]

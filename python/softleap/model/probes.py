@@ -29,6 +29,8 @@ class Footprint(TorchFunctionMode):
     made_bytes: int
     input_readers: dict[int, int] = field(default_factory=dict)  # id of weight to id of bias
     last_use: dict[int, int] = field(default_factory=dict)
+    # By the id of a linear or convolutional weight: the multiply-adds of each of its values.
+    uses: Counter[int] = field(default_factory=Counter)
     calls: int = 0
 
     def __torch_function__(
@@ -43,6 +45,8 @@ class Footprint(TorchFunctionMode):
         self.made_bytes += sum(t.numel() * t.element_size() for t in made if not is_view(t))
         if func is nn.functional.linear and len(args) == 3 and args[0] is self.first_input:
             self.input_readers[id(args[1])] = id(args[2])
+        if func in _PRODUCTS and len(args) > 1 and result.numel():
+            self.uses[id(args[1])] += result.numel() // len(args[1])
         if made:
             self.calls += 1
             self.last_use.update({id(given): self.calls for given in tree_leaves((args, kwargs))})
@@ -58,6 +62,11 @@ def watch(module: nn.Module, call: Call, inputs: Inputs) -> Footprint:
     return footprint
 
 
+def time_steps(inputs: Inputs) -> int:
+    """The most that a recurrent layer could take over these inputs."""
+    return max(x.shape[1] if x.ndim > 1 else 1 for x in inputs)
+
+
 def row_cost(model: nn.Module, call: Call, inputs: Inputs) -> float:
     """Rough multiply-adds of one row's forward pass."""
     from torch.utils.flop_counter import FlopCounterMode
@@ -66,32 +75,11 @@ def row_cost(model: nn.Module, call: Call, inputs: Inputs) -> float:
     with torch.enable_grad(), FlopCounterMode(display=False) as counter:
         call(model, inputs)
     # The counter misses fused recurrent layers, which use each weight once per time step.
-    steps = max(x.shape[1] if x.ndim > 1 else 1 for x in inputs)
     recurrent = sum(
         p.numel() for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()
     )
     counted: float = counter.get_total_flops() / 2 / len(inputs[0])
-    return max(counted, recurrent * steps, sum(x[0].numel() for x in inputs))
-
-
-class _Uses(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.counts: Counter[int] = Counter()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in _PRODUCTS and len(args) > 1:
-            self.counts[id(args[1])] += result.numel() // len(args[1])
-        return result
-
-
-def multiply_adds(module: nn.Module, call: Call, inputs: Inputs) -> Counter[int]:
-    """By the id of each linear or convolutional weight: how often a row uses each of its values."""
-    with torch.no_grad(), _Uses() as uses:
-        call(module, inputs)
-    return Counter({key: count // len(inputs[0]) for key, count in uses.counts.items()})
+    return max(counted, recurrent * time_steps(inputs), sum(x[0].numel() for x in inputs))
 
 
 def perturb(parameters: Iterable[Tensor], spread: float) -> None:

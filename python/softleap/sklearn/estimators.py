@@ -188,8 +188,16 @@ class SoftleapClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        super().__init__(hidden, select=select, random_state=random_state, verbose=verbose)
-        self.method, self.draws, self.chains, self.warmup = method, draws, chains, warmup
+        super().__init__(
+            hidden,
+            select=select,
+            method=method,
+            draws=draws,
+            chains=chains,
+            warmup=warmup,
+            random_state=random_state,
+            verbose=verbose,
+        )
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -207,8 +215,7 @@ class SoftleapClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         mean: Array = self._predict(X).mean.numpy()
-        mean = np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
-        return mean
+        return np.hstack([1 - mean, mean]) if mean.shape[1] == 1 else mean
 
     def predict(self, X: Any) -> Any:
         places = self.predict_proba(X).argmax(1)

@@ -17,6 +17,7 @@ from softleap.fitting.exact.potential import may_batch
 from softleap.fitting.problem import Problem
 from softleap.kernels.network import Network
 from softleap.mcmc import correlations
+from softleap.model.probes import time_steps
 
 DEFAULT_CHAINS = 4
 DEFAULT_DRAWS = 1000
@@ -61,9 +62,8 @@ def torch_cost(problem: Problem, batched: bool) -> float:
     """In narrow layers, moving the activations takes longer than the arithmetic. In short ones,
     and in a recurrent layer's many time steps, calling the operations does."""
     model = problem.model
-    time_steps = max(x.shape[1] if x.ndim > 1 else 1 for x in model.probe)
     cells = sum(m.num_layers * (1 + m.bidirectional) for m in _recurrent(problem))
-    calls = model.footprint.calls + _CALLS_PER_TIME_STEP * time_steps * cells
+    calls = model.footprint.calls + _CALLS_PER_TIME_STEP * time_steps(model.probe) * cells
     chunks = -(-problem.data.size // model.chunk_rows)
     overhead = calls * _BATCHED_CALL if batched else _TORCH_PASS + calls * _TORCH_CALL
     each_row = _TORCH_MULTIPLY * model.row_cost + _TORCH_BYTE * model.row_bytes
